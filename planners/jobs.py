@@ -79,7 +79,6 @@ def advance(record: Record, found: Observed | None, now: float) -> Record:
 
 def interrupt(record: Record, why: str) -> Record:
     """A new attempt of the same stage, which costs the job none of its restarts."""
-    assert record.run
     record = reordered(record, same_region_first=_recovery(record).strategy == "FAILOVER")
     assert record.run
     return with_run(_again(record, why), recoveries=record.run.recoveries + 1)

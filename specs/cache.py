@@ -6,8 +6,10 @@ read anew each time if it has a mistake, a warning or a secret's value, or if an
 
 import hashlib
 import os
+import sys
 from collections.abc import Callable
 from contextlib import suppress
+from importlib.metadata import version
 from pathlib import Path
 
 import msgspec
@@ -40,7 +42,8 @@ class Cache:
         self._old, self._new = dict[bytes, _Entry](), dict[bytes, _Entry]()
         if file:
             code = (each for top in (__file__, schemas.__file__) for each in Path(top).parent.rglob("*.*[yn]"))
-            self._basis = _hashed(settings, " ".join(sorted(installed())).encode(), *map(Path.read_bytes, sorted(code)))
+            around = [*sorted(installed()), sys.version, *map(version, ("jsonschema", "msgspec", "pyyaml"))]
+            self._basis = _hashed(settings, " ".join(around).encode(), *map(Path.read_bytes, sorted(code)))
             with suppress(OSError, msgspec.DecodeError):
                 data = file.read_bytes()
                 if data[:32] == _hashed(self._basis, data[32:]):

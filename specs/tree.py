@@ -133,7 +133,7 @@ class WorkTree(Tree):
         with _readable(folder), os.scandir(self.root / folder) as listing:
             for entry in listing:
                 mode = entry.stat(follow_symlinks=False).st_mode
-                if entry.name == ".git" or Path(entry.path) == self.unseen:
+                if entry.name == ".git" or (self.unseen and Path(entry.path) == self.unseen):
                     continue
                 if stat.S_ISREG(mode):
                     found[entry.name] = "executable" if mode & stat.S_IXUSR else "file"

@@ -179,7 +179,7 @@ def _apply(call: Invocation, workspace: "Workspace", request: "Request", *, revi
     if report.plan and report.plan.blocked and not call.json:
         sys.stderr.write("Error: The plan is blocked, so nothing was changed.\n")
         raise typer.Exit(1)
-    call.report(report_document(report), _summary(report, waited=request.wait), report.problems)
+    call.report(report_document(report) if call.json else {}, _summary(report, waited=request.wait), report.problems)
 
 
 def _summary(report: "Report", *, waited: bool) -> str:

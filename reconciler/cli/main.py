@@ -57,7 +57,7 @@ def _interrupt(number: int, frame: FrameType | None) -> None:
 
 def main() -> int:
     """Exit code 2 means changes or drift and nothing else, so a usage mistake gives 1."""
-    gc.set_threshold(100_000)  # a run makes many objects that last and few cycles, so the default only rescans them
+    gc.set_threshold(500_000)  # a run makes many objects that last and few cycles, so the default only rescans them
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")

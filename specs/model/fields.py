@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
+from msgspec.structs import asdict
+
 from skyops.specs.model.spec import Spec, Task, Volume, tasks_of
 from skyops.specs.model.value import Value
 
@@ -51,10 +53,10 @@ def task_view(task: Task, *, defaults: bool = False) -> dict[str, Any]:
 def plain(value: object, *, defaults: bool = False) -> Any:
     """A value as JSON would hold it, without empty fields and, unless asked, without those at their default."""
     if isinstance(value, Value):
-        names = value.__struct_fields__ if defaults else value.given()
-        pairs = ((name, plain(getattr(value, name), defaults=defaults)) for name in names)
-        return {name: each for name, each in pairs if each not in (None, {}, [])}
-    if isinstance(value, tuple | list):
+        fields = asdict(value) if defaults else value.given()
+        pairs = ((name, plain(each, defaults=defaults)) for name, each in fields.items() if each is not None)
+        return {name: each for name, each in pairs if each not in ({}, [])}
+    if isinstance(value, (tuple, list)):
         return [plain(each) for each in value]
     return value
 
@@ -81,7 +83,9 @@ def secret_paths(spec: Spec) -> set[str]:
 
 def matches(path: str, fields: tuple[str, ...] | frozenset[str]) -> bool:
     """Whether a path is one of `fields` or lies under one."""
-    return any(path == field or path.startswith(field + ".") for field in fields)
+    while path and path not in fields:
+        path = path.rpartition(".")[0]
+    return bool(path)
 
 
 def duration_text(seconds: float) -> str:

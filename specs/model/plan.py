@@ -1,5 +1,6 @@
 """A plan: the changes that would make the world equal to the specs, and what stands in their way."""
 
+from functools import cached_property
 from typing import Any
 
 from skyops.specs.model.errors import Problem
@@ -29,7 +30,7 @@ class FieldChange(Value, frozen=True):
     forces_replacement: bool = False
 
 
-class Change(Value, frozen=True):
+class Change(Value, frozen=True, dict=True):
     address: str
     action: Action
     reason: str
@@ -46,7 +47,7 @@ class Change(Value, frozen=True):
     hourly_max: float | None = 0  # None is unknown
     at: Offer | None = None  # where an update stays, at a new price
 
-    @property
+    @cached_property
     def digest(self) -> str:
         places = [sorted({(o.infra, o.instance_type or "", o.spot) for o in stage}) for stage in self.offers]
         return digest([self.address, self.action, self.spec, self.moved_from, places])

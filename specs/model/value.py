@@ -26,12 +26,14 @@ def canonical(value: object) -> bytes:
 
 
 def _bare(value: object) -> object:
+    if isinstance(value, str):
+        return value
     # msgspec's own omit_defaults goes by identity, and so depends on how a value was made.
     if isinstance(value, Value):
         value = value.given()
     if isinstance(value, dict):
         return {key: _bare(each) for key, each in value.items()}
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         return [_bare(each) for each in value]
     return number(value) if isinstance(value, float) else value
 

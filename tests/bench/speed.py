@@ -18,7 +18,6 @@ from tests.rigs.project import Project
 
 TOFU = Path(os.environ.get("TOFU_PREFIX", "/opt/skyops-tofu"))
 PACKAGES = ("opentofu=1.11.5", "terraform-provider-kubernetes=3.1.0")
-REPEATS = 5
 AUDIT = {
     "apiVersion": "audit.k8s.io/v1",
     "kind": "Policy",
@@ -149,10 +148,10 @@ class Tofu(Side):
         return self.measure("plan", "-detailed-exitcode")
 
 
-def medians(**runs):
+def medians(repeats=5, **runs):
     """They take turns, so that each meets the same noise."""
-    rounds = [[run() for run in runs.values()] for _ in range(REPEATS)]
-    return [sorted(each, key=lambda figure: figure.seconds)[REPEATS // 2] for each in zip(*rounds, strict=True)]
+    rounds = [[run() for run in runs.values()] for _ in range(repeats)]
+    return [sorted(each, key=lambda figure: figure.seconds)[repeats // 2] for each in zip(*rounds, strict=True)]
 
 
 def row(work, ours, other=None, name="OpenTofu"):
@@ -170,8 +169,10 @@ def compare(cluster, scratch, parts):
         row("No-change plan, 10 volumes", *medians(ours=ours.plan, theirs=theirs.plan))
     applied = cold = warm = None
     if "1000" in parts:
-        ours, theirs = Skyops(cluster, scratch, 1000), Tofu(cluster, scratch, 1000)
-        row("Apply, 1,000 volumes", applied := ours.apply(), theirs.apply())
+        pairs = [(Skyops(cluster, scratch, 1000), Tofu(cluster, scratch, 1000)) for _ in range(3)]
+        (ours, theirs), (our_next, their_next) = pairs[0], map(iter, zip(*pairs, strict=True))
+        applied, tofu = medians(3, ours=lambda: next(our_next).apply(), theirs=lambda: next(their_next).apply())
+        row("Apply, 1,000 volumes", applied, tofu)
         cold, warm, tofu = medians(cold=lambda: ours.plan(cold=True), warm=ours.plan, theirs=theirs.plan)
         row("No-change plan, 1,000 volumes, empty cache", cold, tofu)
         row("No-change plan, 1,000 volumes, warm cache", warm, tofu)

@@ -13,6 +13,17 @@ from tests.rigs import servers
 VERSIONS = {"ec2": "2016-11-15", "iam": "2010-05-08"}
 FAMILIES = {"m6i", "c5", "m4", "m7g", "t3", "inf1", "g4ad", "g4dn", "g5", "g6", "p4d", "p4de", "p5"}
 
+# For each object that it lists, moto goes through every tag that the account ever had. So a long test would crawl.
+SERVER = """
+from moto.ec2.models.core import TaggedEC2Resource
+from moto.server import main
+
+TaggedEC2Resource.get_tags = lambda self: [
+    {"key": key, "value": value} for key, value in dict(self.ec2_backend.tags.get(self.id, {})).items()
+]
+main()
+"""
+
 
 class AwsError(Exception):
     def __init__(self, code, message="", status=400):
@@ -21,7 +32,7 @@ class AwsError(Exception):
 
 def _start(_, folder):
     port, script = servers.free_port(), folder / "moto_server.py"
-    script.write_text("from moto.server import main\n\nmain()\n")
+    script.write_text(SERVER)
     env = {"HOME": str(folder), "PATH": os.defpath, "AWS_EC2_METADATA_DISABLED": "true"}
     env |= {"MOTO_EC2_LOAD_DEFAULT_AMIS": "false", "MOTO_S3_ALLOW_CROSSACCOUNT_ACCESS": "false"}
     command = [sys.executable, script, "-H", "127.0.0.1", "-p", str(port)]
