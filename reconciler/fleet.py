@@ -45,12 +45,6 @@ def retrying(call: Callable[[], T]) -> T:
     return call()
 
 
-def path_settings(infra: str) -> list[str]:
-    """The keys of an applier's settings that name files."""
-    schemas = applier_class(infra).capabilities.settings.get("properties", {})
-    return [key for key, each in schemas.items() if key == "catalog" or each.get("format") == "path"]
-
-
 def touches(place: str, pinned: str) -> bool:
     """An identity is of a place, of all that lies in one, or of a part of one."""
     return within(place, pinned) or within(pinned, place)
@@ -86,7 +80,10 @@ class Fleet:
 
     def _anchored(self, name: str, settings: dict[str, Any]) -> dict[str, Any]:
         """An applier gets paths that start at the project's folder. State pins them as they were written."""
-        paths = {key: settings[key] for key in path_settings(name) if settings.get(key)}
+        schemas = applier_class(name).capabilities.settings.get("properties", {})
+        paths = {
+            key: path for key, each in schemas.items() if each.get("format") == "path" and (path := settings.get(key))
+        }
         return settings | {key: str(self._folder / os.path.expanduser(path)) for key, path in paths.items()}  # noqa: PTH111  (Path's raises for an unknown user)
 
     def disconnect(self) -> None:

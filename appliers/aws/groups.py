@@ -97,9 +97,18 @@ class Groups:
         statements: list[dict[str, Any]] = []
         if name == "gang":
             boundary = {"PermissionsBoundary": b} if (b := self._settings.get("permissions_boundary")) else {}
+            marked = tags.listed({key: fence.notes[key] for key in ("id", "project", "environment")}, {})
             profile = {"InstanceProfileName": fence.name}
-            self._iam(fence, "create_role", exists, AssumeRolePolicyDocument=_policy([_TRUST]), **role, **boundary)
-            self._iam(fence, "create_instance_profile", exists, **profile)
+            self._iam(
+                fence,
+                "create_role",
+                exists,
+                AssumeRolePolicyDocument=_policy([_TRUST]),
+                Tags=marked,
+                **role,
+                **boundary,
+            )
+            self._iam(fence, "create_instance_profile", exists, Tags=marked, **profile)
             self._iam(fence, "add_role_to_instance_profile", ("LimitExceeded",), **profile, **role)
             condition = {
                 "StringEquals": {"aws:ResourceTag/skyops:id": fence.notes["id"]},

@@ -69,6 +69,7 @@ def _shape(found: Reply, zones: tuple[str, ...]) -> Shape:
         memory,
         spot="spot" in found.get("SupportedUsageClasses", ()),
         ordinary=bool(usual and (not gpu or (gpu.get("Manufacturer") == "NVIDIA" and gpu.get("Count")))),
+        mounts=found.get("Hypervisor") != "xen",
     )
 
 
@@ -166,7 +167,7 @@ class Instances:
         labels = {"Name": order.notes["address"].replace("/", "-")} | order.labels
         notes = order.notes | {"place": fence.place, "first": str(order.first), "many": str(order.count)}
         spot = {"MarketType": "spot", "SpotOptions": {"SpotInstanceType": "one-time"}}
-        tagged = {"instance": notes, "volume": {"boot": notes["id"]}}
+        tagged = {"instance": notes, "volume": {"boot": notes["id"]}, "network-interface": {"boot": notes["id"]}}
         tagged |= {"spot-instances-request": {"fence": notes["fence"], "first": notes["first"]}} if order.spot else {}
         interface = {"DeviceIndex": 0, "Groups": [fence.id], "DeleteOnTermination": True}
         interface |= {"SubnetId": self._groups.subnets(region)[zone]["SubnetId"]}

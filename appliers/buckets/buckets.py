@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from skyops.appliers.buckets import marks
 from skyops.appliers.buckets.marks import Claim
 from skyops.appliers.buckets.service import Held, Service
+from skyops.appliers.shared import identity
 from skyops.specs.model.buckets import scheme_of, taken
 from skyops.specs.model.errors import Fatal, NoCapacity, ProviderError
 from skyops.specs.model.infra import Access, Disk, Finding, Launch, Mark, Observed, Offer, Owner
@@ -93,7 +94,7 @@ class Buckets(ABC):
             self._service.create(bucket.bucket, self.regions.get(at.infra), tags)
             return self._observed(Held(bucket.bucket, tags), at.infra, claim)
         old = next(iter(marks.claims(held.tags, url, mark.owner)), None)
-        if old and (old.mark.uid, old.mark.lineage) != (mark.uid, mark.lineage):
+        if old and not identity.same(old.mark, mark):
             raise Fatal(f"{url} is {old.mark.address} already. A project has one address for a bucket")
         if old:
             claim = Claim(mark, at.infra, old.adopted or bucket.use_existing)
@@ -163,5 +164,4 @@ def _is_label(key: str) -> bool:
 
 
 def _still(claims: list[Claim], mark: Mark) -> Claim | None:
-    same = (mark.owner, mark.lineage, mark.uid)
-    return next((each for each in claims if (each.mark.owner, each.mark.lineage, each.mark.uid) == same), None)
+    return next((each for each in claims if identity.same(each.mark, mark)), None)

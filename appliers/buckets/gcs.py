@@ -1,8 +1,11 @@
 """Buckets in Google Cloud Storage, which takes their labels in the create call."""
 
 import itertools
-from collections.abc import Mapping
+import threading
+import time
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -15,6 +18,7 @@ from skyops.specs.model.errors import Fatal, ProviderError, Transient
 
 _ONCE = {"retry": None, "timeout": 30}
 _translated = partial(translated, fatal=(GoogleAuthError, OSError, ValueError))
+_TURN = threading.Lock()
 
 
 class Gcs:
@@ -46,7 +50,7 @@ class Gcs:
         bucket.iam_configuration.uniform_bucket_level_access_enabled = True
         with _translated():
             try:
-                self._client.create_bucket(bucket, location=region, **_ONCE)
+                _paced(lambda: self._client.create_bucket(bucket, location=region, **_ONCE))
             except exceptions.Conflict as failure:  # the next try sees whose it is
                 raise Transient(str(failure)) from None
 
@@ -74,9 +78,18 @@ class Gcs:
             if failures := list(filter(None, itertools.chain.from_iterable(pool.map(erase, page) for page in pages))):
                 raise undeleted(held.name, failures)
             try:
-                self._client.bucket(held.name).delete(**_ONCE)
+                _paced(lambda: self._client.bucket(held.name).delete(**_ONCE))
             except exceptions.Conflict:
                 raise Transient(f"something still writes to {held.name}") from None
+
+
+def _paced(call: Callable[[], object]) -> object:
+    """A project may make or delete about one bucket in two seconds, so callers take turns to wait for that."""
+    with _TURN:
+        with suppress(exceptions.TooManyRequests):
+            return call()
+        time.sleep(2)
+        return call()
 
 
 def _held(bucket: Any) -> Held:

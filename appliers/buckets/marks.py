@@ -5,9 +5,10 @@ import itertools
 import re
 from collections.abc import Mapping
 
+from skyops.appliers.shared import identity
 from skyops.specs.model.errors import Fatal
 from skyops.specs.model.infra import Mark, Owner
-from skyops.specs.model.value import Value, digest
+from skyops.specs.model.value import Value
 
 _KEY = re.compile(r"(skyops-[0-9a-f]{12})-\d+")
 
@@ -23,7 +24,7 @@ def is_mark(key: str) -> bool:
 
 
 def stem(owner: Owner) -> str:
-    return f"skyops-{digest([owner.project, owner.environment])[:12]}"
+    return f"skyops-{identity.owner_key(owner)[:12]}"
 
 
 def written(claim: Claim, *, narrow: bool) -> dict[str, str]:

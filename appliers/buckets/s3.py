@@ -3,28 +3,19 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any
 
 import msgspec
-from botocore import exceptions
-from botocore.config import Config
 
 from skyops.appliers.buckets.service import Held, undeleted
 from skyops.appliers.shared.boto import Refused, session
+from skyops.appliers.shared.s3 import CONFIG, translated
 from skyops.specs.model.errors import Fatal, ProviderError, Transient
 
 MARKER = ".skyops/marks.json"
 _LACKING = ("NotImplemented", "MethodNotAllowed", "UnsupportedOperation", "MissingContentMD5", "501", "405")
-_PASSING = ("RequestTimeout", "OperationAborted", "SlowDown", "ThrottledException", "ThrottlingException")
 _SKEW, _WINDOW = 5, 120  # seconds before and after an intent, in which its create call can have landed
-_CONFIG = Config(
-    retries={"mode": "standard", "total_max_attempts": 1},
-    connect_timeout=5,
-    read_timeout=30,
-    request_checksum_calculation="when_required",
-    response_checksum_validation="when_required",
-)
 
 
 class S3:
@@ -40,11 +31,11 @@ class S3:
         """`indexed` is Amazon's S3, whose buckets the tagging API finds by tag."""
         self._regions, self._indexed = regions, indexed
         self._clients: dict[tuple[str, str], Any] = {}
-        with _translated():
+        with translated():
             self._session = session(profile, keys=keys or ())
             for region in regions:  # all at once, as a session is not for several threads
                 for service in ("s3", "resourcegroupstaggingapi")[: 1 + indexed]:
-                    client = self._session.client(service, region, endpoint_url=endpoint, config=_CONFIG)
+                    client = self._session.client(service, region, endpoint_url=endpoint, config=CONFIG)
                     self._clients[service, region] = client
         self._s3 = self._clients["s3", regions[0]]
         shape = self._s3.meta.service_model.shape_for("CreateBucketConfiguration")
@@ -66,7 +57,7 @@ class S3:
 
     def get(self, name: str) -> Held | None:
         try:
-            with _translated("404", "NoSuchBucket"):
+            with translated("404", "NoSuchBucket"):
                 headers = self._s3.head_bucket(Bucket=name)["ResponseMetadata"]["HTTPHeaders"]
                 return self._read(name, headers.get("x-amz-bucket-region") if self._indexed else None)
         except Refused as refusal:
@@ -81,7 +72,7 @@ class S3:
         settings |= {"Tags": _tag_set(tags)} if self._takes_tags else {}
         client = self._clients.get(("s3", region or ""), self._s3)
         try:
-            with _translated():
+            with translated():
                 client.create_bucket(Bucket=name, **({"CreateBucketConfiguration": settings} if settings else {}))
         except Refused as refusal:
             if refusal.code == "BucketAlreadyOwnedByYou":  # the next try sees whose it is
@@ -93,7 +84,7 @@ class S3:
             try:
                 self.retag(Held(name, {}), tags)
             except Fatal:
-                with suppress(ProviderError), _translated():  # it is empty, and unmarked it would be nobody's
+                with suppress(ProviderError), translated():  # it is empty, and unmarked it would be nobody's
                     client.delete_bucket(Bucket=name)
                 raise
 
@@ -105,14 +96,14 @@ class S3:
         return since - _SKEW <= born <= since + _WINDOW and not any(self._versions(held.name))
 
     def retag(self, held: Held, tags: Mapping[str, str]) -> None:
-        with _translated(*(() if self._indexed else _LACKING)):
+        with translated(*(() if self._indexed else _LACKING)):
             if tags:
                 self._s3.put_bucket_tagging(Bucket=held.name, Tagging={"TagSet": _tag_set(tags)})
             else:
                 self._s3.delete_bucket_tagging(Bucket=held.name)
             if tags or not self._marker(held.name):
                 return
-        with _translated():
+        with translated():
             if tags:
                 self._s3.put_object(Bucket=held.name, Key=MARKER, Body=json.dumps(dict(tags)).encode())
             else:
@@ -120,10 +111,10 @@ class S3:
 
     def destroy(self, held: Held) -> None:
         name, failures, markers = held.name, [], []
-        with _translated(*_LACKING):
+        with translated(*_LACKING):
             for page in self._s3.get_paginator("list_multipart_uploads").paginate(Bucket=name):
                 for each in page.get("Uploads", ()):
-                    with suppress(Fatal), _translated():  # if it matters, deleting the bucket fails
+                    with suppress(Fatal), translated():  # if it matters, deleting the bucket fails
                         self._s3.abort_multipart_upload(Bucket=name, Key=each["Key"], UploadId=each["UploadId"])
         # A page is deleted once the next is read, as some servers lose their place when its last version is gone.
         waiting: list[dict[str, str]] = []
@@ -135,7 +126,7 @@ class S3:
             raise undeleted(name, failures)
         try:
             self._erase(name, markers)
-            with _translated("NoSuchBucket"):
+            with translated("NoSuchBucket"):
                 self._s3.delete_bucket(Bucket=name)
         except ProviderError as failure:
             if markers:
@@ -147,7 +138,7 @@ class S3:
 
     def _search(self, key: str) -> list[str]:
         names = []
-        with _translated():
+        with translated():
             for region in self._regions:
                 pages = self._clients["resourcegroupstaggingapi", region].get_paginator("get_resources")
                 for page in pages.paginate(TagFilters=[{"Key": key}], ResourceTypeFilters=["s3"], ResourcesPerPage=100):
@@ -155,13 +146,13 @@ class S3:
         return sorted(set(filter(None, names)))
 
     def _listed(self) -> list[dict[str, Any]]:
-        with _translated():
+        with translated():
             return [each for page in self._s3.get_paginator("list_buckets").paginate() for each in page["Buckets"]]
 
     def _read(self, name: str, region: str | None = None) -> Held | None:
         tags: dict[str, str] = {}
-        with _translated("NoSuchBucket"):
-            with _translated("NoSuchTagSet", "NoSuchTagSetError", *(() if self._indexed else _LACKING)):
+        with translated("NoSuchBucket"):
+            with translated("NoSuchTagSet", "NoSuchTagSetError", *(() if self._indexed else _LACKING)):
                 tags = {
                     each["Key"]: each["Value"] for each in self._s3.get_bucket_tagging(Bucket=name).get("TagSet", ())
                 }
@@ -170,13 +161,13 @@ class S3:
 
     def _read_if_allowed(self, name: str) -> Held | None:
         """A store lists buckets that are closed to these credentials. A plan to make one anew stops at `get`."""
-        with _translated("AccessDenied"):
+        with translated("AccessDenied"):
             return self._read(name)
         return None
 
     def _marker(self, name: str) -> dict[str, str]:
         if not self._indexed:
-            with _translated("NoSuchKey"):
+            with translated("NoSuchKey"):
                 data = self._s3.get_object(Bucket=name, Key=MARKER)["Body"].read()
                 try:
                     return msgspec.json.decode(data, type=dict[str, str])
@@ -187,12 +178,12 @@ class S3:
         return {}
 
     def _versions(self, name: str) -> Iterator[list[dict[str, str]]]:
-        with _translated(*_LACKING):
+        with translated(*_LACKING):
             for page in self._s3.get_paginator("list_object_versions").paginate(Bucket=name):
                 entries = (*page.get("Versions", ()), *page.get("DeleteMarkers", ()))
                 yield [{key: each[key] for key in ("Key", "VersionId") if each.get(key)} for each in entries]
             return
-        with _translated():
+        with translated():
             for page in self._s3.get_paginator("list_objects_v2").paginate(Bucket=name):
                 yield [{"Key": each["Key"]} for each in page.get("Contents", ())]
 
@@ -200,13 +191,13 @@ class S3:
         """Returns the failures, which a batch reports inside its success."""
         if not objects:
             return []
-        with suppress(Fatal), _translated():
+        with suppress(Fatal), translated():
             reply = self._s3.delete_objects(Bucket=name, Delete={"Objects": objects, "Quiet": True})
             return [f"{each['Key']}: {each.get('Message') or each.get('Code')}" for each in reply.get("Errors", ())]
         failures = []
         for each in objects:
             try:
-                with _translated("NoSuchKey", "NoSuchVersion"):
+                with translated("NoSuchKey", "NoSuchVersion"):
                     self._s3.delete_object(Bucket=name, **each)
             except Fatal as failure:
                 failures.append(f"{each['Key']}: {failure}")
@@ -215,23 +206,3 @@ class S3:
 
 def _tag_set(tags: Mapping[str, str]) -> list[dict[str, str]]:
     return [{"Key": key, "Value": value} for key, value in tags.items()]
-
-
-@contextmanager
-def _translated(*expected: str) -> Iterator[None]:
-    """An error with one of the expected codes only ends the block."""
-    try:
-        yield
-    except Refused as refusal:
-        if refusal.code not in expected:
-            raise
-    except exceptions.ClientError as failure:
-        code, status = failure.response["Error"].get("Code"), failure.response["ResponseMetadata"]["HTTPStatusCode"]
-        if code not in expected:
-            if status in (408, 429) or (status >= 500 and status != 501) or code in _PASSING:
-                raise Transient(str(failure)) from None
-            raise Refused(code, str(failure)) from None
-    except (exceptions.HTTPClientError, exceptions.ConnectionError, exceptions.IncompleteReadError) as failure:
-        raise Transient(str(failure)) from None
-    except (exceptions.BotoCoreError, ValueError) as failure:
-        raise Fatal(str(failure)) from None

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, Literal
 
-from skyops.appliers.gcp import drives, labels, shapes
+from skyops.appliers.gcp import drives, labels
 from skyops.appliers.gcp.api import Api, leaf, place_of, rewrite, seconds, zonal_id
 from skyops.appliers.gcp.errors import Busy, Gone, Unfinished
 from skyops.appliers.vm.cloud import Edits, Fence, Vm
@@ -130,12 +130,10 @@ def attach(api: Api, vm: Vm, drive: str) -> None:
     disk = {"source": source, "device_name": name, "auto_delete": False, "mode": "READ_WRITE"}
     try:
         api.write("instances.attachDisk", attached_disk_resource=disk, **_at(vm))
-    except (Fatal, Busy) as failure:
+    except (Fatal, Busy):
         instance = api.find("instances.get", **_at(vm))
         if instance is None or drive in _drives(instance):
             return
-        if isinstance(failure, Fatal) and not shapes.takes_persistent_disks(machine := leaf(instance.machine_type)):
-            raise Fatal(f"{failure} {machine} takes only Hyperdisk. Choose another type, or no volume.") from None
         raise
 
 

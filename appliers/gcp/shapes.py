@@ -90,7 +90,8 @@ def _shape(machine: Any) -> Shape:
         machine.memory_mb / 1024,
         (),
         spot=not metal and _series(name) not in _NO_SPOT,
-        ordinary=not machine.is_shared_cpu and takes_persistent_disks(name),  # or it could not mount a volume
+        ordinary=not machine.is_shared_cpu and takes_persistent_disks(name),
+        mounts=takes_persistent_disks(name),
     )
     if not machine.accelerators:
         return shape

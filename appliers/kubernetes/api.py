@@ -150,6 +150,8 @@ class Api:
         try:
             found: Object = json.loads(self._request(method, path, {}, body))
         except Refused as refusal:
+            if refusal.status == 409 != status:  # it changed since it was read, and the next try reads it again
+                raise Transient(str(refusal)) from None
             if refusal.status != status:
                 raise
             return None

@@ -13,6 +13,7 @@ from skyops.appliers.kubernetes.gang import Gang, is_up
 from skyops.appliers.kubernetes.guests import Guests
 from skyops.appliers.kubernetes.nodes import Nodes, Shape
 from skyops.appliers.kubernetes.shell import PodShell
+from skyops.appliers.shared import identity
 from skyops.specs.model.errors import Fatal, NoCapacity, ProviderError, Transient, did_you_mean
 from skyops.specs.model.infra import (
     Capabilities,
@@ -57,7 +58,7 @@ class KubernetesApplier:
             "properties": {
                 "contexts": {"type": "array", "items": _TEXT, "minItems": 1},
                 "namespace": _TEXT,
-                "kubeconfig": _TEXT,
+                "kubeconfig": _TEXT | {"format": "path"},
                 "image": _TEXT,
                 "cpus": _AMOUNT,
                 "gpu_label": {"enum": [scheme.label for scheme in gpus.SCHEMES]},
@@ -148,12 +149,12 @@ class KubernetesApplier:
         return replace(offer, rolls=need.task.service is not None and need.task.num_nodes == 1)
 
     def observe(self, owner: Owner) -> list[Observed]:
-        selector, found = f"{marks.OWNER}={marks.owner_label(owner)}", list[Observed]()
+        selector, found = f"{marks.OWNER}={identity.owner_key(owner)}", list[Observed]()
         for api in self._apis.values():
             gangs = Gang.all(api, selector)
             pointers = [gang.anchor for gang in gangs.values() if gang.anchor and _role(gang) == "pointer"]
             every = {marks.name(claim): claim for claim in api.list(claims.KIND, "" if pointers else selector)}
-            ours = (claim for claim in every.values() if marks.label(claim, marks.OWNER) == marks.owner_label(owner))
+            ours = (claim for claim in every.values() if marks.label(claim, marks.OWNER) == identity.owner_key(owner))
             found += [claims.observed(api, claim) for claim in ours]
             found += [claims.pointed(api, pointer, every.get(pointer["data"]["claim"])) for pointer in pointers]
             guests = {id_: Guests(gang) for id_, gang in gangs.items()}
@@ -175,7 +176,7 @@ class KubernetesApplier:
         api = self._api(at.infra)
         if isinstance(want, Disk):
             return claims.ensure(api, want)
-        id_ = marks.id_of(want.mark, "run" if isinstance(want, Run) else "group")
+        id_ = identity.id_of(want.mark, "run" if isinstance(want, Run) else "group")
         gang = Gang.of(api, id_)
         if isinstance(want, NodeGroup):
             # Only a new Job needs a shape, and a cluster must be able to stop when its kind of node is gone.
@@ -213,7 +214,7 @@ class KubernetesApplier:
             return
         if _role(gang) == "job" and not (gang.job and marks.is_going(gang.job)):
             gang.tell(jobs.RELEASE)
-        gang.remove(marks.id_of(found.mark, found.kind))
+        gang.remove(identity.id_of(found.mark, found.kind))
 
     def log(self, run: Observed, rank: int, stream: Stream, offset: int) -> bytes:
         # The API gives a log only whole, so it is fetched once for each look.
@@ -244,9 +245,9 @@ class KubernetesApplier:
 
     def _gang(self, found: Observed) -> Gang:
         assert found.mark
-        gang = Gang.of(self._api(found.infra), marks.id_of(found.mark, found.kind))
+        gang = Gang.of(self._api(found.infra), identity.id_of(found.mark, found.kind))
         if gang.head:
-            marks.confirm(gang.head, found)
+            identity.confirm(marks.mark_on(gang.head), found)
         return gang
 
 

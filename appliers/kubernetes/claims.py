@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from skyops.appliers.kubernetes import marks
 from skyops.appliers.kubernetes.api import Api, Object
 from skyops.appliers.kubernetes.nodes import gib
+from skyops.appliers.shared import identity
 from skyops.specs.model.errors import Fatal, Transient
 from skyops.specs.model.infra import Disk, Mark, Observed, Phase
 from skyops.specs.model.spec import Volume
@@ -118,13 +119,13 @@ def _point(api: Api, want: Disk, pointer: Object | None) -> Observed:
 def mark(api: Api, found: Observed, new: Mark | None) -> None:
     if found.adopted and found.mark:
         if pointer := _find(api, "configmaps", found.mark):
-            marks.confirm(pointer, found)
+            identity.confirm(marks.mark_on(pointer), found)
             if new:
                 api.patch("configmaps", marks.name(pointer), marks.remarked(pointer, new, "disk"))
             else:
                 api.delete("configmaps", pointer)
     elif claim := api.get(KIND, found.id.rpartition("/")[2]):
-        marks.confirm(claim, found)
+        identity.confirm(marks.mark_on(claim), found)
         meta = marks.remarked(claim, new, "disk")["metadata"]
         meta["labels"][_RELEASED] = None if new else "true"
         if found.mark and not new:
@@ -141,7 +142,7 @@ def delete(api: Api, found: Observed) -> None:
     elif (found.phase is not Phase.DELETING or found.info["bound"]) and (
         claim := api.get(KIND, found.id.rpartition("/")[2])
     ):
-        marks.confirm(claim, found)
+        identity.confirm(marks.mark_on(claim), found)
         # Kubernetes would accept the deletion, and carry it out whenever that pod ends.
         if user := next((pod for pod in api.list("pods") if marks.name(claim) in used_by(pod["spec"])), None):
             raise Fatal(f"{found.id} is in use by the pod {marks.name(user)}")

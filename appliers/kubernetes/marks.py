@@ -8,31 +8,22 @@ from typing import Any
 import msgspec
 
 from skyops.appliers.kubernetes.api import Api, Object
+from skyops.appliers.shared import identity
 from skyops.specs.model.errors import Fatal
-from skyops.specs.model.infra import Mark, Observed, Owner
-from skyops.specs.model.value import digest
+from skyops.specs.model.infra import Mark
 
 OWNER, ID, ROLE = "skyops/owner", "skyops/id", "skyops/role"  # labels
 MARK, NOTES = "skyops/mark", "skyops/notes"  # annotations
 
 
-def owner_label(owner: Owner) -> str:
-    """Project and environment together can be longer than a label may be."""
-    return digest([owner.project, owner.environment])[:32]
-
-
-def id_of(mark: Mark, kind: str) -> str:
-    return f"{mark.uid}-{mark.stage}-{mark.attempt}" if kind == "run" else mark.uid
-
-
 def name_of(mark: Mark, kind: str) -> str:
     """A DNS label, with room for a pod's index or `-ports`. Objects are found by id, so a move renames nothing."""
     slug = re.sub("[^a-z0-9]+", "-", mark.address.partition("/")[2].lower())[: 40 - len(mark.uid)].strip("-")
-    return f"{slug if slug[:1].isalpha() else f'x{slug}'}-{id_of(mark, kind)}"
+    return f"{slug if slug[:1].isalpha() else f'x{slug}'}-{identity.id_of(mark, kind)}"
 
 
 def metadata(mark: Mark, kind: str, role: str, labels: Mapping[str, str | None] | None = None) -> Object:
-    ours = {OWNER: owner_label(mark.owner), ID: id_of(mark, kind), ROLE: role}
+    ours = {OWNER: identity.owner_key(mark.owner), ID: identity.id_of(mark, kind), ROLE: role}
     return {"labels": {**(labels or {}), **ours}, "annotations": {MARK: msgspec.json.encode(mark).decode()}}
 
 
@@ -64,13 +55,6 @@ def mark_on(found: Object) -> Mark | None:
     except msgspec.DecodeError:
         fix = f"Restore it, or remove the label {OWNER}."
         raise Fatal(f"the annotation {MARK} of {name(found)} is damaged, or from a newer skyops. {fix}") from None
-
-
-def confirm(found: Object, observed: Observed) -> None:
-    """Just before a change to what was observed earlier."""
-    marks = [each and (each.owner, each.lineage, each.uid) for each in (mark_on(found), observed.mark)]
-    if marks[0] != marks[1]:
-        raise Fatal(f"{observed.id} no longer has the mark that it was observed with")
 
 
 def notes(found: Object) -> dict[str, Any]:

@@ -6,12 +6,16 @@ from contextlib import contextmanager
 from typing import IO, Any
 
 from botocore import exceptions
-from botocore.config import Config
 
-from skyops.appliers.shared.boto import session
-from skyops.specs.model.errors import Fatal, Transient
+from skyops.appliers.shared.boto import Refused, session
+from skyops.appliers.shared.s3 import CONFIG, translated
+from skyops.specs.model.errors import Fatal
 
 _DOCUMENT = "state.json"
+_FIXES = {
+    "AccessDenied": " It needs s3:ListBucket, GetObject, PutObject and DeleteObject.",
+    "NoSuchBucket": " Create it, or correct its name.",
+}
 
 
 class S3Store:
@@ -20,17 +24,8 @@ class S3Store:
     ) -> None:
         self._bucket, self._prefix = bucket, prefix
         self.location = f"s3://{bucket}/{prefix}/{_DOCUMENT}"
-        config = Config(
-            retries={"mode": "standard", "total_max_attempts": 1},
-            connect_timeout=5,
-            read_timeout=20,
-            request_checksum_calculation="when_required",
-            response_checksum_validation="when_required",
-        )
-        try:
-            self._s3: Any = session(profile, region).client("s3", endpoint_url=endpoint_url, config=config)
-        except (exceptions.BotoCoreError, ValueError) as failure:
-            raise Fatal(str(failure)) from None
+        with _translated():
+            self._s3: Any = session(profile, region).client("s3", endpoint_url=endpoint_url, config=CONFIG)
         self._compatible = not self._s3.meta.endpoint_url.endswith((".amazonaws.com", ".amazonaws.com.cn"))
         self._proven = not self._compatible
 
@@ -104,18 +99,8 @@ class S3Store:
 
 @contextmanager
 def _translated(*expected: str) -> Iterator[None]:
-    """An error with one of the expected codes only ends the block."""
     try:
-        yield
-    except exceptions.ClientError as failure:
-        code, status = failure.response["Error"].get("Code"), failure.response["ResponseMetadata"]["HTTPStatusCode"]
-        if code not in expected:
-            passing = status in (408, 429) or (status >= 500 and status != 501) or code == "RequestTimeout"
-            hint = " It needs s3:ListBucket, GetObject, PutObject and DeleteObject." * (code == "AccessDenied")
-            hint += " Create it, or correct its name." * (code == "NoSuchBucket")
-            said = f"{code}: {failure.response['Error'].get('Message', '').rstrip('.')}.{hint}"
-            raise (Transient if passing else Fatal)(said) from None
-    except (exceptions.HTTPClientError, exceptions.ConnectionError, exceptions.IncompleteReadError) as failure:
-        raise Transient(str(failure)) from None
-    except exceptions.BotoCoreError as failure:
-        raise Fatal(str(failure)) from None
+        with translated(*expected):
+            yield
+    except Refused as refusal:
+        raise Fatal(f"{refusal}.{_FIXES.get(refusal.code, '')}") from None

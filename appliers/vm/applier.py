@@ -12,6 +12,7 @@ from typing import Any, ClassVar
 from msgspec.structs import replace
 
 from skyops.appliers.buckets.buckets import Buckets
+from skyops.appliers.shared import identity
 from skyops.appliers.vm import board, drives, marks
 from skyops.appliers.vm.board import Board, Guest, Said
 from skyops.appliers.vm.catalog import Catalog
@@ -111,10 +112,12 @@ class VmApplier:
             return self._market.volume_offers(need)
         self._refuse_settings()
         self._refuse(need)
-        return [Offer(self._cloud.name)] if need.task.cluster else self._market.node_offers(need.resources)
+        if need.task.cluster:
+            return [Offer(self._cloud.name)]
+        return self._market.node_offers(need.resources, mounts=bool(need.task.volumes))
 
     def observe(self, owner: Owner) -> list[Observed]:
-        note = marks.owner_note(owner)
+        note = identity.owner_key(owner)
         gangs = Gang.gather(self._cloud, "owner", note)
         found = [drives.observed(each) for each in self._cloud.drives("owner", note)]
         # After the VMs, or a job that ends between the two reads would seem to have left no result.
@@ -172,7 +175,7 @@ class VmApplier:
             with suppress(*[ProviderError] * found.abandoned):
                 self._starter.end(gang, found.mark)
             if shared:
-                shared.wipe(marks.id_of(found.mark, "run"))
+                shared.wipe(identity.id_of(found.mark, "run"))
             if not self._guest_run(found) and gang.notes.get("fed") == str(found.mark.attempt):
                 gang.note(fed=None, whole=None, ranks=None)
         elif left := [vm for vm in gang.vms if vm.state != "deleted"]:
@@ -195,7 +198,7 @@ class VmApplier:
         data = self._starter.log(gang.vm(rank), run.mark, stream, offset) if active or not kept else None
         if data is not None or not kept:
             return data or b""
-        pieces[:] = pieces or kept.pieces(marks.id_of(run.mark, "run"))
+        pieces[:] = pieces or kept.pieces(identity.id_of(run.mark, "run"))
         return kept.log(pieces, rank, stream, offset)
 
     def shell(self, found: Observed, rank: int) -> Shell:
@@ -210,7 +213,7 @@ class VmApplier:
             time.sleep(1)
 
     def _job(self, run: Run, group: NodeGroup, at: Offer, launch: Launch) -> Observed:
-        gang, attempt = Gang.of(self._cloud, marks.id_of(run.mark, "run"), at.infra), str(run.mark.attempt)
+        gang, attempt = Gang.of(self._cloud, identity.id_of(run.mark, "run"), at.infra), str(run.mark.attempt)
         waiting = list[str]()
         if not gang.notes.keys() & {"whole", "deleting", "stuck"}:
             self._nodes.fence(gang, group, "job")
@@ -241,7 +244,7 @@ class VmApplier:
         return next(gang.observed({}, self._ssh.allowed))
 
     def _on_cluster(self, run: Run, gang: Gang, at: Offer, launch: Launch) -> Observed:
-        id_, attempt, count = marks.id_of(run.mark, "run"), str(run.mark.attempt), run.task.num_nodes
+        id_, attempt, count = identity.id_of(run.mark, "run"), str(run.mark.attempt), run.task.num_nodes
         shared = None if run.resident else self._board(gang, run)
         if not (shared or run.resident):
             raise Fatal(f"cluster/{run.task.cluster} cannot keep a job's result: {OTHER_BUCKET}")
@@ -297,17 +300,17 @@ class VmApplier:
         name = found.id.removeprefix(f"{found.infra}/").partition("/")[0]
         gang = Gang.of(self._cloud, name.removeprefix("skyops-").rpartition("-")[0], found.infra)
         if gang.notes and not self._guest_run(found):
-            marks.confirm(gang.notes, found)
+            identity.confirm(marks.mark_in(gang.notes, found.id), found)
         return gang
 
     def _guest_run(self, found: Observed) -> str | None:
         assert found.mark
         is_guest = f"/skyops-{found.mark.uid}-" not in found.id
-        return marks.id_of(found.mark, "run") if is_guest else None
+        return identity.id_of(found.mark, "run") if is_guest else None
 
     def _board(self, gang: Gang, of: Observed | Run) -> Board | None:
         assert of.mark
-        prefix = prefix_of(gang) if gang.notes else f"skyops/{marks.owner_note(of.mark.owner)}"
+        prefix = prefix_of(gang) if gang.notes else f"skyops/{identity.owner_key(of.mark.owner)}"
         bucket = gang.notes.get("bucket") if gang.notes else self._bucket
         return Board(self._results(bucket, prefix), gang.id) if bucket else None
 

@@ -32,6 +32,7 @@ class Shape(Value, frozen=True):
     gpu_memory: float = 0  # GiB, of each
     spot: bool = True
     ordinary: bool = True  # false for what only its name should choose: burstable, bare metal, other accelerators
+    mounts: bool = True  # false if it cannot take or find the kind of disk that a volume is
 
 
 class Fence(Value, frozen=True):

@@ -4,6 +4,7 @@ import re
 
 from msgspec.structs import replace
 
+from skyops.appliers.shared import identity
 from skyops.appliers.vm import marks
 from skyops.appliers.vm.cloud import Cloud, Drive
 from skyops.specs.model.errors import Fatal
@@ -74,7 +75,7 @@ def ensure(cloud: Cloud, want: Disk, place: str) -> Observed:
 
 def mark(cloud: Cloud, found: Observed, new: Mark | None) -> None:
     if drive := cloud.drive(found.infra, found.id):
-        marks.confirm(drive.notes, found)
+        identity.confirm(marks.mark_in(drive.notes, found.id), found)
         name = (found.mark.address if found.mark else "").partition("/")[2]
         more = {"id": new.uid} if new else {"id": _released(name), "adopted": None, "fresh": None}
         cloud.edit_drive(drive, {**marks.remarked(new), **more}, {})
@@ -84,7 +85,7 @@ def delete(cloud: Cloud, found: Observed) -> None:
     if found.adopted:
         mark(cloud, found, None)
     elif (drive := cloud.drive(found.infra, found.id)) and drive.state != "deleting":
-        marks.confirm(drive.notes, found)
+        identity.confirm(marks.mark_in(drive.notes, found.id), found)
         if drive.users:
             raise Fatal(f"{found.id} is attached to {drive.users[0]}")
         cloud.delete_drive(drive)

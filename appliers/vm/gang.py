@@ -17,6 +17,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from skyops.appliers.shared import identity
 from skyops.appliers.vm import marks
 from skyops.appliers.vm.board import Guest, Said
 from skyops.appliers.vm.cloud import Cloud, Fence, Vm
@@ -49,7 +50,8 @@ class Gang:
         gangs: dict[tuple[str, str], Gang] = {}
         for fence in cloud.fences(note, value, place):
             key = fence.notes.get("id", ""), fence.place
-            gangs[key] = cls(cloud, *key, fence)
+            if fence.name == fence_name(*key):  # a copy that someone made has its notes, but not its name
+                gangs[key] = cls(cloud, *key, fence)
         for vm in cloud.vms(note, value, place):
             gang = gangs.get(key := (vm.notes.get("id", ""), vm.place))
             # One that is gone may be from an earlier try in this place, which had another firewall.
@@ -109,13 +111,13 @@ class Gang:
         yield self._cluster(mark, allowed)
         if fed := self.notes.get("fed"):
             mark = replace(mark, attempt=int(fed))
-            run = marks.id_of(mark, "run")
+            run = identity.id_of(mark, "run")
             whole = self.notes.get("whole") == fed
             ranks = self._ranks(run, said.get(run) or Said(), int(self.notes.get("ranks", self.count)), whole)
             yield self._run(mark, Phase.UP if whole else Phase.CHANGING, ranks, (self.name,))
 
     def guest(self, guest: Guest, said: Said) -> Observed:
-        first, run = guest.mark.node, marks.id_of(guest.mark, "run")
+        first, run = guest.mark.node, identity.id_of(guest.mark, "run")
         same = self.seats(guest.count, first) == guest.vms
         ranks = self._ranks(run, said, first + guest.count, said.whole, replaced=not same)[first:]
         coming = not said.whole and same and all(vm.state in ALIVE for vm in self.present)
@@ -168,7 +170,7 @@ class Gang:
         return self.cloud.preempted(self.fence) if self.fence else set()
 
     def _run(self, mark: Mark, phase: Phase, ranks: tuple[Rank, ...], uses: tuple[str, ...]) -> Observed:
-        id_ = f"{self.name}/{marks.id_of(mark, 'run')}"
+        id_ = f"{self.name}/{identity.id_of(mark, 'run')}"
         return Observed(
             "run",
             id_,

@@ -36,9 +36,9 @@ class Market:
             for region, _, place in self._places(volume.infra)
         ]
 
-    def node_offers(self, resources: Resources) -> list[Offer]:
-        if (key := digest(resources)) not in self._made:
-            self._made[key] = self._node_offers(resources)
+    def node_offers(self, resources: Resources, *, mounts: bool) -> list[Offer]:
+        if (key := digest([resources, mounts])) not in self._made:
+            self._made[key] = self._node_offers(resources, mounts=mounts)
         return self._made[key]
 
     def shape(self, at: Offer) -> Shape:
@@ -47,13 +47,13 @@ class Market:
             raise NoCapacity(f"{at.instance_type or 'its shape'} is no longer offered there")
         return found
 
-    def _node_offers(self, resources: Resources) -> list[Offer]:
+    def _node_offers(self, resources: Resources, *, mounts: bool) -> list[Offer]:
         offers, seen, images = list[Offer](), list[Shape](), resources.image_id
         for region, zone, place in self._places(resources.infra):
             if isinstance(images, dict) and region not in images and images.keys() != {"docker"}:
                 continue
             seen += (shapes := [each for each in self._shapes(region) if zone in each.zones])
-            if not (fitting := [each for each in shapes if _fits(each, resources)]):
+            if not (fitting := [each for each in shapes if _fits(each, resources) and (each.mounts or not mounts)]):
                 continue
             # Few shapes may have a known price, and that must not win a much larger machine the choice.
             most = 2 * min(each.cpus for each in fitting)
@@ -154,6 +154,8 @@ def _is(shape: Shape, name: str) -> bool:
 
 def _lack(shapes: list[Shape], resources: Resources) -> str:
     name, _ = split_accelerators(resources.accelerators)
+    if unfit := min((each.instance_type for each in shapes if _fits(each, resources)), default=None):
+        return f"{unfit} cannot mount a volume. Choose another machine, or use a bucket."
     if (named := resources.instance_type) and named not in (types := {each.instance_type for each in shapes}):
         return f"it has no {named} in its regions.{did_you_mean(named, types)}"
     if name and not (counts := sorted({number(each.gpus) for each in shapes if _is(each, name)})):

@@ -2,25 +2,18 @@
 
 from collections.abc import Mapping
 
+from skyops.appliers.shared import identity
 from skyops.appliers.vm.cloud import Edits, Notes
 from skyops.specs.model.errors import Fatal
-from skyops.specs.model.infra import Mark, Observed, Owner
+from skyops.specs.model.infra import Mark, Owner
 from skyops.specs.model.value import digest
-
-
-def owner_note(owner: Owner) -> str:
-    return digest([owner.project, owner.environment])[:32]
-
-
-def id_of(mark: Mark, kind: str) -> str:
-    return f"{mark.uid}-{mark.stage}-{mark.attempt}" if kind == "run" else mark.uid
 
 
 def notes_of(mark: Mark) -> dict[str, str]:
     """In several notes, as names can be too long for one."""
     rest = (mark.lineage, mark.uid, mark.spec, mark.stage, mark.attempt, mark.number, mark.submitted)
     names = {"project": mark.owner.project, "environment": mark.owner.environment, "address": mark.address}
-    return names | {"owner": owner_note(mark.owner), "mark": " ".join(map(str, rest))}
+    return names | {"owner": identity.owner_key(mark.owner), "mark": " ".join(map(str, rest))}
 
 
 def remarked(mark: Mark | None) -> Edits:
@@ -39,13 +32,6 @@ def mark_in(notes: Notes, where: str) -> Mark | None:
     except (KeyError, ValueError):
         fix = "Restore its skyops tags, or remove the one for `owner`."
         raise Fatal(f"the mark of {where} is damaged, or from a newer skyops. {fix}") from None
-
-
-def confirm(notes: Notes, observed: Observed) -> None:
-    """Just before a change to what was observed earlier."""
-    marks = [each and (each.owner, each.lineage, each.uid) for each in (mark_in(notes, observed.id), observed.mark)]
-    if marks[0] != marks[1]:
-        raise Fatal(f"{observed.id} no longer has the mark that it was observed with")
 
 
 def label_note(labels: Mapping[str, str]) -> dict[str, str]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from skyops.appliers.shared import runs
+from skyops.appliers.shared import identity, runs
 from skyops.appliers.vm import marks
 from skyops.appliers.vm.cloud import Cloud, Order, Vm
 from skyops.appliers.vm.gang import ALIVE, Gang, fence_name, fence_note
@@ -114,7 +114,7 @@ class Nodes:
             raise Unstartable(said) if said else NotYet(f"{vm.id} is mounting its volumes, or pulling its image")
 
     def _notes(self, gang: Gang, want: NodeGroup, role: str) -> dict[str, str]:
-        notes = {"id": gang.id, "role": role, "count": str(want.count), "board": marks.owner_note(want.mark.owner)}
+        notes = {"id": gang.id, "role": role, "count": str(want.count), "board": identity.owner_key(want.mark.owner)}
         notes |= {"bucket": self.bucket} if self.bucket else {}
         return marks.notes_of(want.mark) | notes | ({"spot": "1"} if want.resources.use_spot else {})
 

@@ -18,7 +18,7 @@ _SETTINGS = {
         "title": "a bucket's name, without s3:// or gs://",
     },
     "endpoint_url": _TEXT,
-    "catalog": _TEXT,
+    "catalog": _TEXT | {"format": "path"},
     "private": {"type": "boolean"},
     "boot_deadline": {"type": "integer", "minimum": 1},
     "ssh": {

@@ -5,8 +5,7 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from skyops.appliers.shared import runs
-from skyops.appliers.vm import marks
+from skyops.appliers.shared import identity, runs
 from skyops.appliers.vm.cloud import Vm
 from skyops.appliers.vm.gang import Gang
 from skyops.appliers.vm.nodes import HOME, Nodes, NotYet
@@ -20,7 +19,7 @@ _SHUNNED = 60  # seconds for which a VM that SSH did not reach is not asked for 
 
 
 def folder_of(mark: Mark) -> str:
-    return f"{HOME}/runs/{marks.id_of(mark, 'run')}"
+    return f"{HOME}/runs/{identity.id_of(mark, 'run')}"
 
 
 @dataclass
@@ -55,7 +54,7 @@ class Starter:
         for vm in vms:
             if vm and vm.state == "running":
                 gpus, title = split_accelerators(at.accelerators)[1], self.nodes.cloud.title
-                token = f"{marks.id_of(run.mark, 'run')}.{vm.rank}"
+                token = f"{identity.id_of(run.mark, 'run')}.{vm.rank}"
                 seat = runs.Seat(
                     vm.rank,
                     folder_of(run.mark),
@@ -77,7 +76,7 @@ class Starter:
             if vm.state == "running":
                 shell = self.nodes.ssh.shell(vm)
                 shell.run(f"[ ! -d {folder} ] || : >{folder}/dismissed")
-                runs.halt(shell, "SKYOPS_RUN", [runs.Seat(vm.rank, folder, f"{marks.id_of(mark, 'run')}.{vm.rank}")])
+                runs.halt(shell, "SKYOPS_RUN", [runs.Seat(vm.rank, folder, f"{identity.id_of(mark, 'run')}.{vm.rank}")])
                 self.nodes.ssh.shell(vm, on_host=True).run(f"sudo rm -rf --one-file-system {folder}")
 
     def log(self, vm: Vm | None, mark: Mark, stream: Stream, offset: int) -> bytes | None:

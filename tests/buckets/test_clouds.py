@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import boto3
@@ -196,3 +197,14 @@ for host in (S3Buckets({}), GcsBuckets({})):
 assert not {"boto3", "google.cloud.storage"} & sys.modules.keys()
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.slow
+def test_gcs_makes_and_deletes_buckets_at_its_own_pace(gcp):
+    host, gcp.server.bucket_interval = gcp.host(), 1.9
+    buckets = [Bucket(name=name, bucket=f"acme-{name}") for name in "ab"]
+    with ThreadPoolExecutor() as pool:
+        made = list(pool.map(lambda each: host.ensure(Disk(MARK, each), host.offers(each)[0]), buckets))
+        assert gcp.names() == ["acme-a", "acme-b"]
+        list(pool.map(host.delete, made))
+    assert gcp.names() == []

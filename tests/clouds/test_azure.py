@@ -115,6 +115,16 @@ def test_a_copy_of_a_volumes_disk_is_not_ours_until_it_is_imported(project, azur
     assert "skyops-fresh" not in azure.rig.every("disks")[0]["tags"]
 
 
+def test_a_copy_of_a_firewall_is_never_ours(project, azure):
+    project.write("clusters/dev.yaml", "num_nodes: 1")
+    project.apply()
+    (ours,) = azure.rig.every("networksecuritygroups")
+    azure.add("Microsoft.Network/networkSecurityGroups/the-copy", tags=ours["tags"])
+    assert project.actions() == {}
+    project.run("destroy", "-y")
+    assert [each["name"] for each in azure.rig.every("networksecuritygroups")] == ["the-copy"]
+
+
 def test_a_gang_that_is_allocated_in_part_leaves_nothing_in_that_zone(project, azure):
     project.write("clusters/dev.yaml", "num_nodes: 2")
     azure.rig.partial[azure.zone(0)], azure.rig.reserved_nics = 1, 1

@@ -126,3 +126,12 @@ def test_what_found_no_room_costs_nothing_and_what_is_recovered_is_metered(proje
     project.run("state", "recover")
     project.run("destroy", "-y")
     assert "cluster/a" in project.run("cost").out
+
+
+@pytest.mark.parametrize(("cloud", "machine"), [("aws", "m4.large"), ("gcp", "n4-standard-2")])
+def test_a_machine_that_cannot_mount_a_volume_blocks_the_plan(project, site_of, cloud, machine):
+    site_of(cloud, boots=False)
+    assert offers(project, f"{{instance_type: {machine}}}") == [(cloud, machine, None)]
+    project.write("volumes/data.yaml", "size: 1")
+    project.write("clusters/a.yaml", f"resources: {{instance_type: {machine}}}\nvolumes: {{~/d: data}}")
+    assert f"{machine} cannot mount a volume" in project.plan(code=1)["blocked"][0]["message"]

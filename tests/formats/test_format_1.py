@@ -11,6 +11,7 @@ from skyops import Mark
 from skyops.appliers.buckets import marks as bucket_marks
 from skyops.appliers.hosts.host import Part
 from skyops.appliers.kubernetes import marks as kube_marks
+from skyops.appliers.shared import identity
 from skyops.appliers.vm import marks as vm_marks
 from skyops.specs.model.spec import spec_hash
 from skyops.specs.model.state import State
@@ -56,7 +57,7 @@ def test_marks_are_found_by_the_same_labels_and_read_and_written_the_same():
     assert mark.spec == spec_hash(state.records[mark.address].spec)
     assert kube_marks.mark_on({"metadata": marks["kubernetes"]}) == mark
     assert kube_marks.metadata(mark, "run", "job")["labels"] == marks["kubernetes"]["labels"]
-    assert (vm_marks.mark_in(marks["vm"], "vm"), vm_marks.owner_note(mark.owner)) == (mark, marks["vm"]["owner"])
+    assert (vm_marks.mark_in(marks["vm"], "vm"), identity.owner_key(mark.owner)) == (mark, marks["vm"]["owner"])
     assert holds(vm_marks.notes_of(mark), marks["vm"])
     assert msgspec.convert(marks["host"], Part).mark == mark
     claim = msgspec.convert(marks["bucket"], bucket_marks.Claim)

@@ -6,6 +6,7 @@ import inspect
 import shutil
 from pathlib import Path
 
+import msgspec
 import pytest
 import typer
 
@@ -28,6 +29,12 @@ def flags(command, path="skyops"):
     yield f"command {path}"
     for each in command.params:
         yield from (f"flag {path} {name}" for name in (*each.opts, *each.secondary_opts) if name.startswith("-"))
+        if each.default not in (None, False):
+            yield f"flag {path} {each.opts[-1]} is {each.default} by default"
+    for index, each in enumerate(each for each in command.params if not each.opts[0].startswith("-")):
+        many = each.nargs == -1
+        yield f"command {path} takes {'many' if many else 'one'} at {index}"
+        yield from [f"command {path} needs none at {index}"] * (not each.required)
     for name, each in getattr(command, "commands", {}).items():
         yield from flags(each, f"{path} {name}")
 
@@ -42,6 +49,8 @@ def members(name, thing):
     if inspect.isfunction(thing):
         for index, each in enumerate(inspect.signature(thing).parameters.values()):
             yield f"python {name}({each.name}{'=' if each.kind is each.KEYWORD_ONLY else f' at {index}'})"
+            if each.default is not each.empty:
+                yield f"python {name}({each.name}) is {each.default!r} by default"
     elif inspect.ismodule(thing):
         for each in ("Seat", "start", "probe", "log", "halt", "keep", "set_timer"):
             yield from members(f"{name}.{each}", getattr(thing, each))
@@ -49,6 +58,8 @@ def members(name, thing):
         fields = [each.name for each in dataclasses.fields(thing)] if dataclasses.is_dataclass(thing) else []
         fields += thing.__members__ if issubclass(thing, enum.Enum) else getattr(thing, "__struct_fields__", ())
         yield from (f"python {name}.{each} at {index}" for index, each in enumerate(fields) if each[0] != "_")
+        for each in msgspec.structs.fields(thing) if issubclass(thing, msgspec.Struct) else ():
+            yield from [f"python {name}.{each.name} may be left out"] * (not each.required)
         for key, each in vars(thing).items():
             if key[0] != "_" and isinstance(each, property):
                 yield f"python {name}.{key}"

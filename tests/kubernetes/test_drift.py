@@ -180,3 +180,17 @@ def test_row_18_another_cluster_under_the_same_name_stops_the_run(project, kube,
     assert "it is now not in use" in project.blocks()["wrong_target"]
     project.edit("skyops.yaml", "image:", "contexts: [real, other]\n    image:")  # one more is no mismatch
     assert project.actions() == {}
+
+
+@pytest.mark.parametrize(("method", "destroy"), [("PATCH", "false"), ("DELETE", "true")])
+def test_a_write_that_meets_another_is_tried_again(project, kube, proxy, method, destroy):
+    project.write("volumes/v.yaml", "size: 1")
+    project.apply()
+    (project.folder / "volumes/v.yaml").unlink()
+    with (project.folder / "skyops.yaml").open("a") as settings:
+        settings.write(f"\nremoved: [{{address: volume/v, destroy: {destroy}}}]\n")
+    proxy.requests.clear()
+    proxy.fault = lambda _: 409 if proxy.writes() == proxy.requests[-1:] else None
+    project.apply()
+    assert [each.split()[0] for each in proxy.writes()] == [method] * 2
+    assert len(kube.get("pvc")) == (destroy == "false")

@@ -132,3 +132,11 @@ def test_the_documented_roles_are_the_ones_that_doctor_checks():
         documents = yaml.safe_load_all((ROOT / "examples/kubernetes" / file).read_text())
         rules = [rule for document in documents for rule in document.get("rules", ())]
         assert {name: tuple(rule["verbs"]) for rule in rules for name in rule["resources"]} == needed
+
+
+def test_the_path_of_a_kubeconfig_starts_at_the_project(project, kube, monkeypatch):
+    (project.scratch / "kubeconfig").rename(project.folder / "ours")
+    project.configure("infra: {kubernetes: {kubeconfig: ours}}")
+    project.write("volumes/v.yaml", "size: 1")
+    monkeypatch.chdir(project.folder / "volumes")
+    assert project.actions() == {"volume/v": "create"}

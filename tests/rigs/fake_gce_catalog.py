@@ -11,7 +11,7 @@ REGIONS = {"us-central1": "10.128.0.0/20", "europe-west4": "10.164.0.0/20"}
 # Besides e2, n1 and n2, which are everywhere.
 _OFFERED = {
     "us-central1-a": ("t2a", "g2", "a2", "a3", "nvidia-tesla-t4", "nvidia-tesla-v100"),
-    "us-central1-b": ("t2a", "g2", "a2-highgpu", "nvidia-tesla-t4", "nvidia-tesla-v100"),
+    "us-central1-b": ("t2a", "n4", "g2", "a2-highgpu", "nvidia-tesla-t4", "nvidia-tesla-v100"),
     "us-central1-c": ("g2", "a2", "a3", "nvidia-tesla-t4"),
     "europe-west4-a": ("t2a", "g2", "a2", "nvidia-tesla-t4", "nvidia-tesla-v100"),
     "europe-west4-b": ("t2a", "g2", "a2-highgpu", "a3", "nvidia-tesla-t4"),
@@ -37,6 +37,7 @@ DISK_TYPES = {
     "e2": ("pd-standard", "pd-balanced", "pd-ssd"),
     "n1": ("pd-standard", "pd-balanced", "pd-ssd"),
     "n2": ("pd-standard", "pd-balanced", "pd-ssd", "pd-extreme"),
+    "n4": ("hyperdisk-balanced",),
     "t2a": ("pd-standard", "pd-balanced", "pd-ssd"),
     "g2": ("pd-balanced", "pd-ssd"),
     "a2": ("pd-standard", "pd-balanced", "pd-ssd"),
@@ -52,6 +53,7 @@ _PLAIN = (  # the series, MiB for each vCPU, and its sizes
     ("n1-highmem", 6656, (2, 4, 8, 16, 32, 64, 96)),
     ("n2-standard", 4096, (2, 4, 8, 16, 32, 48, 64, 80, 96, 128)),
     ("n2-highmem", 8192, (2, 4, 8, 16, 32, 48, 64, 80, 96)),
+    ("n4-standard", 4096, (2, 4)),
     ("t2a-standard", 4096, (1, 2, 4, 8, 16, 32, 48)),
 )
 _SHARED = {"e2-micro": 1024, "e2-small": 2048, "e2-medium": 4096}

@@ -91,7 +91,7 @@ class FakeGcs(HttpFake):
         super().__init__()
         self.write_interval, self.page_size = 1.0, 3
         self._buckets, self._written, self._sessions = {}, {}, {}
-        self._settings = {}
+        self._settings, self.bucket_interval, self._last_bucket = {}, 0, float("-inf")
         self._generation, self._lock = 0, threading.Lock()
 
     def bucket(self):
@@ -144,6 +144,7 @@ class FakeGcs(HttpFake):
         if (name := declared["name"]) in self._buckets:
             refuse(409, "conflict", "You already own this bucket.")
         _labels(declared.get("labels", {}))
+        self._pace_buckets()
         self._buckets[name], self._settings[name] = {}, declared | {"location": declared.get("location", "US").upper()}
         return self._get_bucket(request, name)
 
@@ -161,6 +162,7 @@ class FakeGcs(HttpFake):
     def _delete_bucket(self, request, bucket):
         if self._buckets[bucket]:
             refuse(409, "conflict", "The bucket you tried to delete is not empty.")
+        self._pace_buckets()
         del self._buckets[bucket]
         self._settings.pop(bucket, None)
         return 204, b""
@@ -209,6 +211,11 @@ class FakeGcs(HttpFake):
         if not (part := data[first : int(wanted[2]) + 1 if all(wanted.groups()) else None]):
             refuse(416, "requestedRangeNotSatisfiable", "Request range not satisfiable")
         return 206, part, headers | {"Content-Range": f"bytes {first}-{first + len(part) - 1}/{len(data)}"}
+
+    def _pace_buckets(self):
+        if time.monotonic() - self._last_bucket < self.bucket_interval:
+            refuse(429, "rateLimitExceeded", "The project exceeded the rate limit for creating and deleting buckets.")
+        self._last_bucket = time.monotonic()
 
     def _pace(self, bucket, name):
         now, last = time.monotonic(), self._written.get((bucket, name))

@@ -1,0 +1,23 @@
+import pytest
+
+from tests.clouds.gcp.calls import connect
+from tests.rigs.fake_gce import FakeGce
+from tests.rigs.fake_gcs import FakeGcs
+
+
+@pytest.fixture
+def gce(tmp_path):
+    with FakeGce(tmp_path) as fake:
+        yield fake
+
+
+@pytest.fixture
+def gcs():
+    with FakeGcs() as fake:
+        fake.write_interval = 0
+        yield fake
+
+
+@pytest.fixture
+def cloud(gce):
+    return connect(gce)
