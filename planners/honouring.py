@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from skyops.planners.placement import Market, Offers
+from skyops.planners.placement import Market, Offers, Placer
 from skyops.specs.model.errors import Problem
 from skyops.specs.model.fields import Path, leaves, matches, task_view, view
 from skyops.specs.model.spec import Job, Service, Spec, Task, has_payload, tasks_of
@@ -58,6 +58,25 @@ def crowding(spec: Spec, record: Record | None, offers: Offers, market: Market) 
         if not now and (spec.serving.replicas > 1 or before):
             message = f"On {infra} its replicas share one machine, so `run` must listen on $SKYOPS_HOST. Otherwise"
             yield Problem("shared_port", f"{message} keep one replica, and use --replace.", address=spec.address)
+
+
+def anonymous(spec: Spec, offers: Offers, placer: Placer) -> Iterator[Problem]:
+    """A bucket of the project is closed to nodes that have neither its cloud's identity nor a key."""
+    for stage, task in zip(offers, tasks_of(spec), strict=False):
+        given = {*task.envs, *task.secrets, *task.secret_refs}
+        for bucket in (f"bucket/{mount['name']}" for mount in task.remote_mounts.values() if "name" in mount):
+            for home in placer.places.get(bucket, ())[:1]:
+                keys = [
+                    key for each in placer.market.access().values() if home.infra in each.places for key in each.keys
+                ]
+                if (
+                    keys
+                    and given.isdisjoint(keys)
+                    and (away := sorted({each.applier for each in stage} - {home.applier}))
+                ):
+                    message = f"On {' and '.join(away)} it has no credentials for {bucket}, which is on {home.infra}."
+                    fix = f"Add {keys[0]}, and what goes with it, to its `secrets`."
+                    yield Problem("no_credentials", f"{message} {fix}", address=spec.address)
 
 
 def _fields(task: Task, alternative: int) -> Iterator[tuple[Path, object]]:

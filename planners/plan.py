@@ -8,7 +8,7 @@ from skyops.planners import guards
 from skyops.planners.changes import Differ, block
 from skyops.planners.cost import cost_of
 from skyops.planners.drift import drift_of
-from skyops.planners.honouring import crowding, unhonoured
+from skyops.planners.honouring import anonymous, crowding, unhonoured
 from skyops.planners.inventory import strangers
 from skyops.planners.packing import overfull
 from skyops.planners.placement import Market, Placer
@@ -51,6 +51,7 @@ def make_plan(
         offers = change.offers if change and change.offers else record.offers if record else ()
         if spec and offers and (change or not records[address].finished):
             placer.warnings += (*unhonoured(spec, offers, market), *crowding(spec, record, offers, market))
+            placer.warnings += anonymous(spec, offers, placer)
         if offers and not isinstance(spec, Job | Service):
             placer.places[address] = (
                 (record.at,) if record and record.at and not (change and change.offers) else offers[0]

@@ -18,6 +18,8 @@ REGIONS = ["eastus"]
 
 
 class AzureBuckets(Buckets):
+    keys = ("AZURE_STORAGE_SAS_TOKEN", "AZURE_STORAGE_KEY")
+
     def __init__(self, settings: Mapping[str, Any]) -> None:
         self._storage = storage = Storage(Api(settings), settings)
         super().__init__(

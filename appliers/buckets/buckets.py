@@ -17,6 +17,7 @@ from skyops.specs.model.spec import Bucket, Volume
 class Buckets(ABC):
     narrow = False  # as in `marks.written`
     suffix = ""  # what follows a bucket's name in its URL
+    keys: tuple[str, ...]  # as in `Access`; templates/node/buckets.sh.j2 reads them
 
     def __init__(self, store: str, regions: Mapping[str, str], endpoint: str | None) -> None:
         """`regions` are by place."""
@@ -42,7 +43,7 @@ class Buckets(ABC):
         return found.id.startswith(f"{self._scheme}://")
 
     def access(self) -> dict[str, Access]:
-        return {self._scheme: Access(self.endpoint, next(iter(self.regions.values())))}
+        return {self._scheme: Access(self.endpoint, next(iter(self.regions.values())), tuple(self.regions), self.keys)}
 
     def check(self) -> list[Finding]:
         place = next(iter(self.regions))

@@ -26,6 +26,8 @@ class _S3Rules(Buckets):
 class S3Buckets(_S3Rules):
     """From the settings of `aws`."""
 
+    keys = ("AWS_ACCESS_KEY_ID", "S3_ACCESS_KEY_ID")
+
     def __init__(self, settings: Mapping[str, Any]) -> None:
         regions = settings.get("regions") or ["us-east-1"]
         usual = settings.get("endpoint_url") or os.environ.get("AWS_ENDPOINT_URL")
@@ -46,12 +48,13 @@ class StoreBuckets(_S3Rules):
         self._profile = settings.get("profile")
         self._region = settings.get("region") or ("auto" if name == "r2" else "us-east-1")
         super().__init__(name, {f"s3/{name}": self._region}, settings["endpoint_url"])
+        self._stem = name.upper().replace("-", "_")
+        self.keys = (f"{self._stem}_ACCESS_KEY_ID",)
 
     def connect(self) -> Service:
         from skyops.appliers.buckets.s3 import S3
 
-        stem = self.store.upper().replace("-", "_")
-        names = [f"SKYOPS_SECRET_{stem}_{each}" for each in ("ACCESS_KEY_ID", "SECRET_ACCESS_KEY")]
+        names = [f"SKYOPS_SECRET_{self._stem}_{each}" for each in ("ACCESS_KEY_ID", "SECRET_ACCESS_KEY")]
         keys = None if self._profile else tuple(os.environ.get(name, "") for name in names)
         if keys and not all(keys):  # the caller's AWS credentials are not for another provider to see
             raise Fatal(f"the store {self.store} needs `profile`, or the variables {' and '.join(names)}")
@@ -62,6 +65,7 @@ class GcsBuckets(Buckets):
     """From the settings of `gcp`."""
 
     narrow = True
+    keys = ("GCS_SERVICE_ACCOUNT_JSON", "GOOGLE_APPLICATION_CREDENTIALS")
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
         regions = settings.get("regions") or ["us-central1"]

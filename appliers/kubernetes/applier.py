@@ -113,7 +113,10 @@ class KubernetesApplier:
 
     def check(self) -> list[Finding]:
         try:
-            return [finding for api in self._apis.values() for finding in access.check(api)]
+            findings = [finding for api in self._apis.values() for finding in access.check(api)]
+            if all(each.level != "error" for each in findings):
+                self.identity()
+            return findings
         except ProviderError as failure:
             return [Finding("kubernetes", "error", str(failure))]
 
@@ -224,7 +227,7 @@ class KubernetesApplier:
         if gang.anchor:
             return Guests(Gang.of(gang.api, _host(gang))).log(gang.anchor, rank, stream, offset)
         if gang.deployment:
-            streams = deployments.streams(gang, rank)
+            streams = deployments.streams(gang, run, rank)
         else:
             streams = jobs.streams(gang.api, marks.name(pod)) if (pod := gang.pod(rank)) else None
         if not streams:

@@ -188,9 +188,10 @@ def _failure(pod: Object) -> str | None:
     return cause and f"replica {marks.name(pod)} failed: {cause}"
 
 
-def streams(gang: Gang, rank: int) -> dict[Stream, bytes] | None:
-    """Of a replica that has failed and is not ready again, the try that failed."""
-    if not (pod := next(iter(replicas(gang)[rank:]), None)):
+def streams(gang: Gang, seen: Observed, rank: int) -> dict[Stream, bytes] | None:
+    """Of a version that fails, only its own replicas; of one that is not ready again, the try that failed."""
+    pod = next(iter(replicas(gang)[rank:]), None)
+    if not pod or (seen.phase is Phase.UNWORKABLE and seen.mark and _version(pod) != str(seen.mark.attempt)):
         return None
     previous = bool(_last_end(pod) and state(pod, "running") is not None and not condition(pod, "Ready"))
     return jobs.streams(gang.api, marks.name(pod), previous=previous)

@@ -8,6 +8,7 @@ from typing import IO, Any
 from google.api_core import exceptions
 
 from skyops.appliers.shared.gcs import client, translated
+from skyops.specs.model.errors import Fatal
 
 _DOCUMENT = "state.json"
 _ONCE = {"retry": None, "timeout": 20}
@@ -57,11 +58,12 @@ class GcsStore:
         return None
 
     def keys(self, folder: str) -> dict[str, float]:
-        with translated():
+        with translated(exceptions.NotFound):
             blobs = self._bucket.list_blobs(prefix=f"{self._prefix}/{folder}/", **_ONCE)
             found = {each.name.removeprefix(f"{self._prefix}/"): each.updated.timestamp() for each in blobs}
-        self._found = True
-        return found
+            self._found = True
+            return found
+        raise Fatal(f"the bucket {self._bucket.name} does not exist. Create it, or correct its name")
 
     def delete(self, keys: Collection[str]) -> None:
         for key in keys:

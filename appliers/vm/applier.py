@@ -83,7 +83,10 @@ class VmApplier:
         findings += [Finding(name, "error", "ssh is not on PATH.")] * (not shutil.which("ssh"))
         try:
             self._refuse_settings()
-            findings += [*self._cloud.check(), *self._buckets.check()]
+            for ask in (self._cloud.check, self._buckets.check):
+                findings += (found := ask())
+                if any(each.level == "error" for each in found):  # what follows would only say it again
+                    return findings
             self._market.check()
             if self._bucket:
                 self._reports(self._bucket, "skyops")

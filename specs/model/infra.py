@@ -184,6 +184,8 @@ class Access(Value, frozen=True):
 
     endpoint: str | None = None
     region: str | None = None
+    places: tuple[str, ...] = ()  # of those buckets; nodes of the same infra reach them as themselves
+    keys: tuple[str, ...] = ()  # other nodes need one of these among their secrets or envs
 
 
 class Run(Value, frozen=True):

@@ -221,3 +221,13 @@ def test_a_mentioned_bucket_follows_a_move_and_goes_on_a_word(project, minio, na
     assert exists(minio, name)
     project.apply("--allow-empty", "--allow-mass-delete")
     assert not exists(minio, name)
+
+
+def test_a_plan_warns_of_nodes_that_have_no_credentials_for_a_bucket(project, name):
+    project.write("buckets/data.yaml", f"bucket: {name}")
+    project.write("jobs/a.yaml", "file_mounts: {~/d: {name: data, mode: COPY}}\nrun: x")
+    (warning,) = project.plan()["warnings"]
+    assert (warning["address"], warning["code"]) == ("job/a", "no_credentials")
+    assert "LAB_ACCESS_KEY_ID" in warning["message"]
+    project.edit("jobs/a.yaml", "run:", "secrets: {LAB_ACCESS_KEY_ID: null, LAB_SECRET_ACCESS_KEY: null}\nrun:")
+    assert project.plan()["warnings"] == []

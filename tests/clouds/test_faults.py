@@ -235,3 +235,11 @@ def test_a_volume_that_takes_a_while_to_grow_is_waited_for(project, site_of):
     aws.rig.fail("ModifyVolume", "IncorrectModificationState")
     project.apply()
     assert aws.rig.client("ec2").describe_volumes()["Volumes"][0]["Size"] == 2
+
+
+@pytest.mark.parametrize("name", ["aws", "gcp"])
+def test_a_missing_results_bucket_is_said_once_with_its_fix(project, site_of, name):
+    site_of(name, boots=False).configure(project, results_bucket="absent")
+    assert "Create it" in project.plan(code=1)["blocked"][0]["message"]
+    (error,) = project.run("doctor", "--json", code=1).json["errors"]
+    assert "Create it" in error["message"]

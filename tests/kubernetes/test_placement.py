@@ -140,3 +140,9 @@ def test_the_path_of_a_kubeconfig_starts_at_the_project(project, kube, monkeypat
     project.write("volumes/v.yaml", "size: 1")
     monkeypatch.chdir(project.folder / "volumes")
     assert project.actions() == {"volume/v": "create"}
+
+
+def test_doctor_refuses_two_contexts_of_one_namespace(project, kube):
+    write_kubeconfig(project.scratch / "kubeconfig", one=kube, two=kube)
+    project.configure("infra: {kubernetes: {contexts: [one, two]}}")
+    assert "one and the same namespace" in project.run("doctor", code=1).err

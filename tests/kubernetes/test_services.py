@@ -1,6 +1,7 @@
 """Services as Deployments, and job groups, on pods that really run."""
 
 import itertools
+import re
 
 import pytest
 
@@ -37,7 +38,7 @@ def test_a_rollout_loses_no_request_and_a_bad_version_leaves_the_old_one_serving
     serve(project, "v3", service="replicas: 2, readiness_probe: {path: /, initial_delay_seconds: 2}", page="other")
     project.edit("services/web.yaml", "8080", "8081")
     assert "did not pass its readiness probe in time" in project.apply(code=1).err
-    assert "starting v3" in project.run("logs", "web", "--attempt", "3").out
+    assert re.findall("starting v.", project.run("logs", "web", "--attempt", "3").out) == ["starting v3"]
     row = project.status("web")
     assert (row["status"], [each["name"] for each in row["replicas"]]) == ("DEGRADED", pods)
     replies = list(itertools.dropwhile(lambda line: line != "v1", kube.kubectl("logs", "client").splitlines()))
