@@ -33,24 +33,27 @@ class History:
     def note(self, text):
         self.lines.append(f"{self.clock.now - self._began:7.1f} {text}")
 
-    def play(self):
-        """The promises that were broken, each with how."""
+    def play(self, story=None):
+        """The promises that were broken, each with how. A `story` takes the place of the random steps."""
         clock, ids = self.clock, random.Random(self.seed)
         random.seed(self.seed)
         with (
             mock.patch.multiple(time, time=clock.time, monotonic=clock.monotonic, sleep=clock.sleep),
             mock.patch.multiple(uuid, uuid4=lambda: uuid.UUID(int=ids.getrandbits(128))),
         ):
-            self.cloud.lagging = self.chance.random() < 0.5
-            for _ in range(self.chance.randint(3, 7)):
-                for _ in range(self.chance.randint(0, 3)):
-                    self.note(self.team.edit())
-                for _ in range(self.chance.randint(0, 2)):
-                    self._happen()
-                self._command(self._faults())
-                clock.now += self.chance.choice([0, 1, 10, 40, 200])
+            (story or History._improvise)(self)
             self._judge()
         return self.cloud.broken
+
+    def _improvise(self):
+        self.cloud.lagging = self.chance.random() < 0.5
+        for _ in range(self.chance.randint(3, 7)):
+            for _ in range(self.chance.randint(0, 3)):
+                self.note(self.team.edit())
+            for _ in range(self.chance.randint(0, 2)):
+                self._happen()
+            self.command(self._faults())
+            self.clock.now += self.chance.choice([0, 1, 10, 40, 200])
 
     def rival(self):
         """While one process stands still, perhaps for longer than its lease, another runs."""
@@ -58,7 +61,7 @@ class History:
         self.note("(a rival")
         if self.chance.random() < 0.5:
             self.note(self.team.edit())
-        self._command({}, lock_timeout=self.chance.choice([0, 60]))
+        self.command({}, lock_timeout=self.chance.choice([0, 60]))
         self.note(")")
 
     def _faults(self):
@@ -92,8 +95,8 @@ class History:
     def _records(self):
         return decode_state(self.memory.document, "memory").records
 
-    def _command(self, faults, lock_timeout=60):
-        name = self.chance.choice(["apply"] * 6 + ["reconcile", "reconcile", "heal", "cancel", "stop", "start"])
+    def command(self, faults, name=None, lock_timeout=60):
+        name = name or self.chance.choice(["apply"] * 6 + ["reconcile", "reconcile", "heal", "cancel", "stop", "start"])
         kind = "job/" if name == "cancel" else "cluster/"
         address = self.chance.choice([each for each in self.team.specs if each.startswith(kind)] or [kind])
         commands = {

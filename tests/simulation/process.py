@@ -18,8 +18,10 @@ _BEFORE, _AFTER = (tuple(f"{when} {what}" for what in ("state", "read", "call"))
 FAULTS = {  # and where each can strike
     "crash": (*_BEFORE, *_AFTER, "after call", "sleep"),
     "lost reply": _AFTER,
-    "throttling": _BEFORE,
+    "throttling": (*_BEFORE, "before state read"),
+    "outage": (*_BEFORE, *_AFTER, "before state read"),  # it can begin with a lost reply, and outlast the retries
     "expired credentials": ("before read", "before call"),
+    "expired credentials for state": ("before state", "before state read"),
     "full disk": ("before state",),
     # A call that is on its way when the lease is lost is the one case that fencing cannot cover.
     "rival": ("before state", "before read", *_AFTER, "sleep"),
@@ -74,7 +76,9 @@ class Process:
         for fault, failure in {
             "lost reply": Transient("the connection was reset"),
             "throttling": Transient("slow down"),
+            "outage": Transient("no route to host"),
             "expired credentials": Fatal("the token has expired"),
+            "expired credentials for state": Fatal("the token has expired"),
             "full disk": OSError(errno.ENOSPC, "No space left on device"),
         }.items():
             if self._lasting.get(fault) and where in FAULTS[fault]:
@@ -87,7 +91,8 @@ class Process:
         elif fault == "rival":
             self.history.rival()
         else:
-            most = {"lost reply": 1, "throttling": self.history.chance.randint(1, 8)}
+            calls = self.history.chance.randint(1, 8)
+            most = {"lost reply": 1, "throttling": calls, "outage": 3 * calls}
             self._lasting[fault] = most.get(fault, _MOST_POINTS)
 
     def through(self, what, call):
@@ -120,8 +125,7 @@ class Store:
         self._process, self._memory = process, process.history.memory
 
     def read(self):
-        if self._process.dead:
-            raise Killed
+        self._process.point("before state read")
         return self._memory.document, self._memory.version
 
     def swap(self, data, expected):

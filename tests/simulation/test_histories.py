@@ -11,6 +11,8 @@ from skyops.planners.steps import _Decider
 from skyops.reconciler.engine import Engine
 from skyops.reconciler.state.lease import Held
 from skyops.reconciler.workspace import Workspace
+from skyops.specs.model.spec import Job, Task
+from tests.simulation.cloud import script
 from tests.simulation.history import History
 
 pytestmark = pytest.mark.slow
@@ -33,25 +35,33 @@ def test_no_history_breaks_a_promise(blank, seeds):
 
 
 def test_a_launch_that_was_removed_before_it_was_listed_does_not_run_again_after_a_revert(blank):
-    assert not History(7538, blank).play()
+    def story(history):
+        job, specs = Job(name="short", tasks=(Task(run=script(0, seconds=0)),)), history.team.specs
+        history.cloud.lagging, specs[job.address] = True, job
+        history.command({("after call", 0): "crash"}, "apply")
+        del specs[job.address]
+        history.command({}, "apply")
+        specs[job.address] = job
+
+    assert not any(History(seed, blank).play(story) for seed in range(20))
 
 
 _CONFIRMED = "current and found.lease and found.lease.id == self._lease.id"
 SABOTAGE = {  # the promise, a seed that shows it, and the edit
     "a replacement forgets the old": ("leak", 11, admission.admit, "(*old.retired, old.uid)", "()"),
-    "intent is not stored first": ("leak", 19, Engine.run_pass, "ledger.save()\n            done", "done"),
+    "intent is not stored first": ("leak", 37, Engine.run_pass, "ledger.save()\n            done", "done"),
     "a lagging list is believed": ("leak", 63, _Decider.decide, "record.unseen_until > self.moment.now", "False"),
-    "a lost lease stops nothing": ("leak", 106, Held._swap, _CONFIRMED, "True"),
+    "a lost lease stops nothing": ("leak", 239, Held._swap, _CONFIRMED, "True"),
     "attempts overlap": (
         "doubled",
-        20,
+        33,
         _Decider.decide,
         "if objects.leftovers",
         "if record.launched and objects.leftovers",
     ),
-    "a failed read is empty": ("leak", 11, inventory.blind, "if not world.unknown or", "if True or"),
-    "a removed file deletes data": ("data", 38, guards._protected, "if asked or", "if True or"),
-    "a removed job leaves no record": ("rerun", 175, admission._leaving, "record.run is not None and", "False and"),
+    "a failed read is empty": ("leak", 19, inventory.blind, "if not world.unknown or", "if True or"),
+    "a removed file deletes data": ("data", 458, guards._protected, "if asked or", "if True or"),
+    "a removed job leaves no record": ("rerun", 275, admission._leaving, "record.run is not None and", "False and"),
     "a change is never done": ("unsettled", 0, _Decider.job, "replace(record, pending=None)", "record"),
 }
 
