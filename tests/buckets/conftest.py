@@ -44,8 +44,8 @@ def gcs():
 
 
 @pytest.fixture(scope="session")
-def installed(shared):
-    with servers.locked(shared / "rclone.lock"):
+def installed():
+    with servers.installing():
         if not (shutil.which("rclone") and shutil.which("fusermount3")) and servers.AS_ROOT and shutil.which("apt-get"):
             for words in (["update"], ["install", "-y", "rclone", "fuse3"]):
                 subprocess.run(

@@ -9,7 +9,7 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
-from tests.rigs.servers import AS_ROOT, ENVIRONMENT, free_port, locked, unavailable, wait_for
+from tests.rigs.servers import AS_ROOT, ENVIRONMENT, free_port, installing, unavailable, wait_for
 
 SEARCH = f"{ENVIRONMENT.get('PATH', os.defpath)}:/usr/sbin"
 _QUIET = {"stdin": subprocess.DEVNULL, "capture_output": True, "text": True}
@@ -56,7 +56,7 @@ def _obstacle():
 
 
 def need_openssh():
-    with locked(Path(tempfile.gettempdir()) / f"skyops-openssh-{os.geteuid()}.lock"):
+    with installing():
         if reason := _obstacle():
             unavailable(reason)
 

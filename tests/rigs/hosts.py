@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 
 from tests.rigs.git_ssh import SEARCH, need_openssh
-from tests.rigs.servers import AS_ROOT, free_port, wait_for
+from tests.rigs.servers import AS_ROOT, free_port, installing, wait_for
 
 SERVER = """\
 ListenAddress {address}:{port}
@@ -41,11 +41,10 @@ USER = "skyops-test"
 def _account():
     if not AS_ROOT:
         return pwd.getpwuid(os.geteuid())
-    with suppress(KeyError):
-        return pwd.getpwnam(USER)
     add = [shutil.which("useradd", path=SEARCH), "--system", "-M", "-d", "/nonexistent", "-s", "/bin/sh", "-p", "*"]
-    subprocess.run([*add, USER], capture_output=True)  # another test may be first
-    wait_for(lambda: any(each.pw_name == USER for each in pwd.getpwall()), USER)
+    with installing():
+        if all(each.pw_name != USER for each in pwd.getpwall()):
+            subprocess.run([*add, USER], check=True)
     return pwd.getpwnam(USER)
 
 

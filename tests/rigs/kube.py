@@ -1,7 +1,6 @@
 """Real Kubernetes clusters from kube-rig.sh, started once for all test processes, and a namespace for each test."""
 
 import base64
-import fcntl
 import json
 import os
 import shutil
@@ -16,6 +15,7 @@ from pathlib import Path
 import pytest
 
 from tests.rigs.project import ROOT, eventually
+from tests.rigs.servers import installing, locked, unavailable
 
 SCRIPT = Path(__file__).with_name("kube-rig.sh")
 PREFIX = Path(os.environ.get("KUBE_RIG_PREFIX", "/opt/skyops-kube-rig"))
@@ -38,7 +38,8 @@ def obstacle():
         return None
     if not (shutil.which("apt-get") and shutil.which("micromamba")):
         return "installing the Kubernetes rig needs apt-get and micromamba"
-    done = rig("install", PREFIX)
+    with installing():
+        done = rig("install", PREFIX)
     return f"the Kubernetes rig could not be installed: {done.stderr.strip()[-500:]}" if done.returncode else None
 
 
@@ -47,12 +48,11 @@ def start(shared, name, *flags):
     if not Path("/sys/fs/cgroup/cpu/tasks").exists():
         pytest.skip("the Kubernetes rig's node needs a kernel with cgroup v1")
     folder, verdict = shared / f"kube-{name}", shared / "kube.verdict"
-    with (shared / "kube.lock").open("a") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with locked(shared / "kube.lock"):
         if not verdict.exists():
             verdict.write_text(obstacle() or "")
         if reason := verdict.read_text():
-            (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
+            unavailable(reason)
         cluster = Cluster(folder)
         if not (folder / "kubeconfig").exists():
             done = rig("up", folder, *flags)

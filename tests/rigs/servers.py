@@ -63,6 +63,11 @@ def locked(path):
         yield
 
 
+def installing():
+    """One process at a time may change the machine: `apt-get update` does not wait, and `useradd` can add twice."""
+    return locked(Path(tempfile.gettempdir()) / f"skyops-install-{os.geteuid()}.lock")
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]

@@ -7,7 +7,7 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
-from tests.rigs.servers import AS_ROOT, ENVIRONMENT, locked, unavailable
+from tests.rigs.servers import AS_ROOT, ENVIRONMENT, installing, unavailable
 
 HERE = Path(__file__).parent
 LAYER = Path(os.environ.get("VM_RIG_PREFIX", "/opt/skyops-vm-rig")) / "layer-2"
@@ -109,7 +109,7 @@ def _obstacle():
     try:
         _run("unshare", "--net", "--mount", "--pid", "--fork", "ip", "link", "add", "probe", "type", "bridge")
         LAYER.parent.mkdir(parents=True, exist_ok=True)
-        with locked(LAYER.parent / "lock"), tempfile.TemporaryDirectory(dir=LAYER.parent) as folder:
+        with installing(), tempfile.TemporaryDirectory(dir=LAYER.parent) as folder:
             if not LAYER.exists():
                 _unpack(Path(folder))
     except subprocess.CalledProcessError as error:

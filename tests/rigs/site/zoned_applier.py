@@ -22,7 +22,10 @@ ERRORS = {"no_capacity": NoCapacity, "quota": QuotaExceeded, "transient": Transi
 class ZonedApplier:
     capabilities = replace(
         LocalApplier.capabilities,
-        settings={"properties": {"folder": {"type": "string"}, "catalog": {"type": "string"}}, "required": ["folder"]},
+        settings={
+            "properties": {"folder": {"type": "string"}, "catalog": {"type": "string", "format": "path"}},
+            "required": ["folder"],
+        },
         only_when_named=False,
         confirm_timeout=1,
     )
