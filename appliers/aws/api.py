@@ -68,7 +68,7 @@ class Api:
             more["NextToken"] = page["NextToken"]
 
     def _once(self, service: str, region: str, method: str, unless: Collection[str], arguments: Reply) -> Reply:
-        from botocore import exceptions
+        from botocore import exceptions, parsers
 
         try:
             return dict(getattr(self.client(service, region), method)(**arguments))
@@ -86,6 +86,8 @@ class Api:
             raise Transient(said) if code in _THROTTLED or status >= 500 else Refused(code, said) from None
         except (exceptions.HTTPClientError, exceptions.ConnectionError) as failure:
             raise Transient(str(failure)) from None
+        except parsers.ResponseParserError:  # such as a proxy's error page
+            raise Transient(f"the reply to {method} in {region} is not one of AWS's") from None
         except exceptions.NoCredentialsError:
             raise Fatal(
                 "there are no credentials. Set AWS_ACCESS_KEY_ID and its secret, or `infra.aws.profile`"

@@ -4,6 +4,8 @@ import shutil
 
 import pytest
 
+from skyops import Transient
+from skyops.appliers.stores.s3 import S3Store
 from tests.rigs.project import eventually
 
 pytestmark = pytest.mark.slow
@@ -235,6 +237,18 @@ def test_a_volume_that_takes_a_while_to_grow_is_waited_for(project, site_of):
     aws.rig.fail("ModifyVolume", "IncorrectModificationState")
     project.apply()
     assert aws.rig.client("ec2").describe_volumes()["Volumes"][0]["Size"] == 2
+
+
+def test_a_reply_that_is_not_from_aws_is_tried_again(project, site_of):
+    aws = site_of("aws", boots=False, minio=False)
+    project.write("clusters/a.yaml", "num_nodes: 1")
+    aws.rig.garble("CreateRole", 502)
+    project.apply()
+    assert len(aws.calls("launch")) == 1
+    for status in (200, 502):
+        aws.rig.garble("GET", status)
+        with pytest.raises(Transient):
+            S3Store(aws.bucket, "state", aws.rig.url, None, None).keys("logs")
 
 
 @pytest.mark.parametrize("name", ["aws", "gcp"])

@@ -153,6 +153,10 @@ class Aws(http_fake.HttpFake):
     def ignore(self, action, times=1):
         self._planted[action].extend(["ignore"] * times)
 
+    def garble(self, action, status):
+        """A proxy answers with a page of its own."""
+        self._planted[action].append((status, b"<!doctype html><title>Try again</title>"))
+
     def after(self, action, callback):
         """Once, with no arguments, when the action next succeeds."""
         self._callbacks[action].append(callback)
@@ -226,6 +230,8 @@ class Aws(http_fake.HttpFake):
                 planted = self._planted[action].popleft() if self._planted[action] else None
         if planted == "ignore":
             return _empty(service, action)
+        if isinstance(planted, tuple):
+            return planted
         try:
             if isinstance(planted, AwsError):
                 raise planted
@@ -257,7 +263,8 @@ class Aws(http_fake.HttpFake):
         if action == "GetParameters" and all(found := [self.images.parameter(region, n) for n in params["Names"]]):
             return http_fake.as_json(200, {"Parameters": found, "InvalidParameters": []})
         target = f"{request.path}?{urlencode(request.query, quote_via=quote)}".removesuffix("?")
-        return self._moto.send(request.method, target, request.headers, request.body)
+        with self._lock:  # moto is not safe for threads
+            return self._moto.send(request.method, target, request.headers, request.body)
 
     def _ec2(self, action, region, params, tested):
         if params.get("DryRun") == "true":
