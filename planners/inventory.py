@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from skyops.planners import groups, jobs, members, services
-from skyops.specs.model.infra import Mark, Observed, Phase, Progress, World
+from skyops.specs.model.infra import Mark, Observed, Offer, Phase, Progress, World
 from skyops.specs.model.spec import Cluster, Job, Service, Volume
 from skyops.specs.model.state import JobStatus, Record, State
 
@@ -73,6 +73,8 @@ def _refreshed(record: Record, world: World, now: float) -> Record:
         record = replace(record, unseen_until=0)
     if record.finished or record.composite or isinstance(record.spec, Volume | Service):
         return record
+    if late := _succeeded_after_all(record, world):
+        found, record = late, replace(record, attempt=record.attempt - 1, at=Offer(late.infra, hourly=0))
     if isinstance(record.spec, Job):
         return jobs.advance(record, found, now)
     # Off though it was started, even if no process lived to record that: it has been idle.
@@ -91,6 +93,23 @@ def _refreshed(record: Record, world: World, now: float) -> Record:
     ):
         return started(record, "a node was replaced, so its setup runs again")
     return record
+
+
+def _succeeded_after_all(record: Record, world: World) -> Observed | None:
+    """The attempt that was given up because its cluster is being replaced, if it got to its end first."""
+    if not (record.run and record.run.status is JobStatus.RECOVERING and record.task.cluster) or record.at:
+        return None
+    for found in world.by_uid.get(record.uid, ()):
+        last = found.mark and (found.mark.stage, found.mark.attempt) == (record.stage, record.attempt - 1)
+        if last and {(rank.progress, rank.code) for rank in found.ranks} == {(Progress.EXITED, 0)}:
+            return found
+    return None
+
+
+def unlisted_at(record: Record) -> str | None:
+    """Where a volume was asked for that no listing shows yet. Asked for anywhere else, it would exist twice."""
+    awaited = isinstance(record.spec, Volume) and record.unseen_until and record.pending != "delete"
+    return record.at.infra if awaited and record.at else None
 
 
 def awaited_anew(record: Record, now: float) -> Record:

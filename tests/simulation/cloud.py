@@ -17,8 +17,8 @@ def script(label, seconds, code=0):
     return json.dumps([label, seconds, code])
 
 
-def label_of(thing):
-    return json.loads(thing.want.task.run)[0]
+def label_of(task):
+    return json.loads(task.run)[0]
 
 
 @dataclass
@@ -80,7 +80,7 @@ class Cloud:
     def observe(self):
         found = [each for each in self.all() if each.mark and each.listed <= self.clock.now]
         jobs = (each for each in found if each.mark.address.startswith("job/") and each.succeeded(self.clock.now))
-        self.succeeded.update(label_of(each) for each in jobs)
+        self.succeeded.update(label_of(each.want.task) for each in jobs)
         return [self._observed(each) for each in found]
 
     def ensure(self, want, zone):
@@ -147,7 +147,7 @@ class Cloud:
                 and (address == other.mark.address or other.mark.uid == new.mark.uid)
             ):
                 self.broken.append(("doubled", f"{new.id} of {address} began beside {other.id}"))
-        if new.want and label_of(new) in self.succeeded:
+        if new.want and label_of(new.want.task) in self.succeeded:
             self.broken.append(("rerun", f"{new.id} of {address} ran what had succeeded"))
         new.whole = True
 

@@ -11,7 +11,7 @@ from skyops.reconciler import applying, operations
 from skyops.reconciler.planning import prepare
 from skyops.reconciler.state.store import decode_state
 from skyops.specs.model.plan import Options
-from skyops.specs.model.spec import Cluster, Service, Volume, references, whole_of
+from skyops.specs.model.spec import Cluster, Job, Service, Volume, references, whole_of
 from tests.simulation.cloud import ZONES, Cloud, label_of
 from tests.simulation.edits import Team
 from tests.simulation.process import FAULTS, Clock, Killed, Memory, Process
@@ -85,7 +85,7 @@ class History:
             elif what == "delete" and not (thing.kind == "disk" and cloud.users(thing)):
                 cloud.remove(thing)
                 if thing.want and not self._on_record(thing):
-                    cloud.succeeded.discard(label_of(thing))
+                    cloud.succeeded.discard(label_of(thing.want.task))
 
     def _on_record(self, run):
         """A launch that left no trace, in state or in the cloud, is one that never took place."""
@@ -125,6 +125,9 @@ class History:
             asked = workspace.project.removed.keys() | {c.address for c in plan.changes if options.delete_data}
             asked |= {old for old, new in workspace.project.moved.items() if new in asked}
             self.cloud.condemned |= {t.id for t in self.cloud.all("disk") if t.mark and t.mark.address in asked}
+            for change in (each for each in plan.changes if each.action == "replace" and isinstance(each.spec, Job)):
+                if change.spec != self.team.specs.get(change.address):  # overtaken by a rival, it undoes that edit
+                    self.cloud.succeeded -= {label_of(task) for task in change.spec.tasks}
             self.note(f"    plan: {[(c.address, c.action) for c in plan.changes]} {[p.message for p in plan.blocked]}")
 
         return applying.apply(workspace, applying.Request(options, wait=wait, parallelism=1), approve)

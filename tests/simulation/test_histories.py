@@ -5,14 +5,16 @@ import os
 import textwrap
 
 import pytest
+from msgspec.structs import replace
 
 from skyops.planners import admission, guards, inventory
 from skyops.planners.steps import _Decider
 from skyops.reconciler.engine import Engine
 from skyops.reconciler.state.lease import Held
 from skyops.reconciler.workspace import Workspace
-from skyops.specs.model.spec import Job, Task
-from tests.simulation.cloud import script
+from skyops.specs.model.resources import Resources
+from skyops.specs.model.spec import Cluster, Job, Mount, Task, Volume
+from tests.simulation.cloud import LAG, script
 from tests.simulation.history import History
 
 pytestmark = pytest.mark.slow
@@ -44,6 +46,35 @@ def test_a_launch_that_was_removed_before_it_was_listed_does_not_run_again_after
         specs[job.address] = job
 
     assert not any(History(seed, blank).play(story) for seed in range(20))
+
+
+def test_a_job_that_succeeds_while_its_cluster_is_being_replaced_does_not_run_again(blank):
+    def story(history):
+        job, specs = Job(name="a", tasks=(Task(cluster="dev", run=script(0, seconds=30)),)), history.team.specs
+        for cpus, faults in ((1, {}), (2, {("before call", 0): "crash"})):
+            cluster = Cluster(name="dev", tasks=(Task(resources=Resources(cpus=cpus)),))
+            specs |= {cluster.address: cluster, job.address: job}
+            history.command(faults, "apply")
+        history.clock.now += 60
+
+    assert not any(History(seed, blank).play(story) for seed in range(20))
+
+
+@pytest.mark.parametrize(("infra", "blocked"), [("sim", False), ("sim/west/a", True)])
+def test_a_volume_that_is_edited_before_it_is_listed_is_not_made_twice(blank, infra, blocked):
+    def story(history):
+        volume, specs = Volume(name="v", size=1, infra="sim/east/b"), history.team.specs
+        specs[volume.address] = volume
+        history.command({("before read", 2): "expired credentials"}, "apply")
+        (disk,) = history.cloud.all()
+        disk.listed = history.clock.now + LAG - 1
+        user = Job(name="a", tasks=(Task(volumes={"/v": Mount("v")}, run=script(0, seconds=1)),))
+        specs |= {volume.address: replace(volume, infra=infra), user.address: user}
+        history.command({}, "apply")
+        assert any("no listing shows it yet" in line for line in history.lines) == blocked
+        specs[volume.address] = volume
+
+    assert not History(0, blank).play(story)
 
 
 _CONFIRMED = "current and found.lease and found.lease.id == self._lease.id"
