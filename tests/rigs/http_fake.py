@@ -27,7 +27,9 @@ class Request:
 
 class _Handler(BaseHTTPRequestHandler):
     def serve(self):
-        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        body = self.rfile.read(length := int(self.headers.get("Content-Length", 0)))
+        if len(body) < length:
+            raise ConnectionError("the request was cut short")
         while self.headers.get("Transfer-Encoding") == "chunked":
             size = int(self.rfile.readline(), 16)
             body += self.rfile.read(size + 2)[:size]
