@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from skyops.planners import jobs
 from skyops.planners.changes import PAYLOAD
-from skyops.planners.inventory import started, unlisted_at
+from skyops.planners.inventory import started
 from skyops.planners.plan import moved
 from skyops.planners.wave import secrets_message
 from skyops.specs.model.fields import matches
@@ -77,8 +77,6 @@ def admit(
             if old and isinstance(spec, Volume) and change.action != "replace" and old.pending != "delete":
                 # Only a replacement retires a disk. One that was thought missing and turns up is the same volume.
                 record = replace(record, uid=old.uid, retired=old.retired, attempt=old.attempt + 1)
-                if at := next((each for each in change.offers[0] if each.infra == unlisted_at(old)), None):
-                    record = replace(record, at=at, made_for=old.made_for)
             elif old:
                 record = replace(record, retired=(*old.retired, old.uid))
             if old:

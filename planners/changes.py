@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from skyops.planners import buckets, floating, rerun
 from skyops.planners.diff import created, grown, ignoring, live_diff, spec_diff
 from skyops.planners.failover import label
-from skyops.planners.inventory import DOOMED, blind, live, unlisted_at
+from skyops.planners.inventory import DOOMED, blind, live
 from skyops.planners.placement import Placer, Unplaceable
 from skyops.specs.model.buckets import taken
 from skyops.specs.model.errors import NoCapacity, Problem, SkyopsError
@@ -73,12 +73,7 @@ class Differ:
         spec = buckets.as_moved(spec, record)
         change = self._compared(ignoring(_at_known_commits(spec, record.spec), record.spec), record)
         if change and change.action in ("create", "import"):  # what is made anew is made as it is declared
-            change = change if change.spec == spec else self._new(spec, change.reason)
-            place = unlisted_at(record)
-            if place and change.offers and all(each.infra != place for each in change.offers[0]):
-                asked = f"An earlier apply asked for it on {place}, and no listing shows it yet."
-                return block(change, "not_now", f"{asked} Plan again in {record.read_lag:.0f} seconds.")
-            return change
+            return change if change.spec == spec else self._new(spec, change.reason)
         if spec.address in self.options.replace:
             change = Change(spec.address, "replace", "--replace asks for it", change.fields if change else ())
         if change and change.action == "replace":

@@ -106,12 +106,6 @@ def _succeeded_after_all(record: Record, world: World) -> Observed | None:
     return None
 
 
-def unlisted_at(record: Record) -> str | None:
-    """Where a volume was asked for that no listing shows yet. Asked for anywhere else, it would exist twice."""
-    awaited = isinstance(record.spec, Volume) and record.unseen_until and record.pending != "delete"
-    return record.at.infra if awaited and record.at else None
-
-
 def awaited_anew(record: Record, now: float) -> Record:
     """The wait for what no listing has shown yet, counted from now."""
     return replace(record, unseen_until=now + record.read_lag) if record.unseen_until else record

@@ -1,5 +1,6 @@
 """Gathers what a plan is made from, and reads and checks saved plans."""
 
+import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from skyops.specs.loader import Loaded
 from skyops.specs.model.errors import error
 from skyops.specs.model.plan import PLAN_FORMAT, Basis, Options, Plan
 from skyops.specs.model.project import Desired
+from skyops.specs.model.spec import Volume
 from skyops.specs.model.state import State
 from skyops.specs.repository import Ancestry
 
@@ -47,7 +49,18 @@ def prepare(workspace: Workspace, options: Options, held: State | None = None) -
         () if state.lineage else tuple(unmigrated(workspace)),
     )
     plan = make_plan(desired, state, world, workspace.fleet, facts, options)
+    if held and (wait := _unlisted_until(plan, state) - time.time()) > 0:
+        workspace.listener.notice(f"Waiting {wait:.0f} s, in case a volume that an earlier apply asked for was made.")
+        time.sleep(wait)
+        return prepare(workspace, options, held)
     return Prepared(replace(plan, basis=replace(plan.basis, ref=source.ref)), desired, loaded, state)
+
+
+def _unlisted_until(plan: Plan, state: State) -> float:
+    """Until then a listing may lack a volume that the plan makes anew. Made elsewhere, it would exist twice."""
+    anew = (each for each in plan.changes if isinstance(each.spec, Volume) and each.action in ("create", "import"))
+    records = (state.records.get(each.moved_from or each.address) for each in anew if not each.resumes)
+    return max((record.unseen_until for record in records if record), default=0)
 
 
 def ancestry(workspace: Workspace, applied: str | None) -> Ancestry:

@@ -126,8 +126,9 @@ class History:
             asked |= {old for old, new in workspace.project.moved.items() if new in asked}
             self.cloud.condemned |= {t.id for t in self.cloud.all("disk") if t.mark and t.mark.address in asked}
             for change in (each for each in plan.changes if each.action == "replace" and isinstance(each.spec, Job)):
-                if change.spec != self.team.specs.get(change.address):  # overtaken by a rival, it undoes that edit
-                    self.cloud.succeeded -= {label_of(task) for task in change.spec.tasks}
+                # With older specs than a rival's it undoes that edit, and an edit starts a new run.
+                recorded = self._records()[change.moved_from or change.address].spec.tasks
+                self.cloud.succeeded -= set(map(label_of, change.spec.tasks)) - set(map(label_of, recorded))
             self.note(f"    plan: {[(c.address, c.action) for c in plan.changes]} {[p.message for p in plan.blocked]}")
 
         return applying.apply(workspace, applying.Request(options, wait=wait, parallelism=1), approve)

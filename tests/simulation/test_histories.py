@@ -60,19 +60,19 @@ def test_a_job_that_succeeds_while_its_cluster_is_being_replaced_does_not_run_ag
     assert not any(History(seed, blank).play(story) for seed in range(20))
 
 
-@pytest.mark.parametrize(("infra", "blocked"), [("sim", False), ("sim/west/a", True)])
-def test_a_volume_that_is_edited_before_it_is_listed_is_not_made_twice(blank, infra, blocked):
+@pytest.mark.parametrize(("made", "infra"), [(True, "sim"), (False, "sim/west/a")])
+def test_a_volume_that_is_edited_before_it_is_listed_is_made_once(blank, made, infra):
     def story(history):
         volume, specs = Volume(name="v", size=1, infra="sim/east/b"), history.team.specs
         specs[volume.address] = volume
-        history.command({("before read", 2): "expired credentials"}, "apply")
-        (disk,) = history.cloud.all()
-        disk.listed = history.clock.now + LAG - 1
+        history.command({("before read", 2) if made else ("before call", 0): "expired credentials"}, "apply")
+        assert len(history.cloud.all()) == made
+        for disk in history.cloud.all():
+            disk.listed = history.clock.now + LAG - 1
         user = Job(name="a", tasks=(Task(volumes={"/v": Mount("v")}, run=script(0, seconds=1)),))
         specs |= {volume.address: replace(volume, infra=infra), user.address: user}
         history.command({}, "apply")
-        assert any("no listing shows it yet" in line for line in history.lines) == blocked
-        specs[volume.address] = volume
+        assert [disk.zone for disk in history.cloud.all("disk")] == ["sim/east/b" if made else infra]
 
     assert not History(0, blank).play(story)
 
