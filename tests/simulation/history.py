@@ -127,8 +127,8 @@ class History:
             self.cloud.condemned |= {t.id for t in self.cloud.all("disk") if t.mark and t.mark.address in asked}
             for change in (each for each in plan.changes if each.action == "replace" and isinstance(each.spec, Job)):
                 # With older specs than a rival's it undoes that edit, and an edit starts a new run.
-                recorded = self._records()[change.moved_from or change.address].spec.tasks
-                self.cloud.succeeded -= set(map(label_of, change.spec.tasks)) - set(map(label_of, recorded))
+                if record := self._records().get(change.moved_from or change.address):  # or the rival has moved it
+                    self.cloud.succeeded -= {*map(label_of, change.spec.tasks)} - {*map(label_of, record.spec.tasks)}
             self.note(f"    plan: {[(c.address, c.action) for c in plan.changes]} {[p.message for p in plan.blocked]}")
 
         return applying.apply(workspace, applying.Request(options, wait=wait, parallelism=1), approve)
