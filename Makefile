@@ -18,7 +18,7 @@ test: lint  ## All but the tests in tests/wide.txt. They install and start their
 test-all: lint  ## Every test, on each of its servers
 	$(BIN)/pytest -q -n 4 --maxschedchunk 2
 
-soak: $(READY)  ## 10,000 simulated histories, 100 kills on each of three infra, and more fuzzing. It takes an hour or so
+soak: $(READY)  ## 10,000 simulated histories, 100 kills on each of three infra, and more fuzzing. It takes about half an hour
 	SEEDS=0-9999 KILLS=100 FUZZ=1000 $(BIN)/pytest -q -n 4 --maxschedchunk 1 --timeout 0 tests/faults tests/simulation
 
 bench: $(READY)  ## Time skyops and OpenTofu on a real API server. PARTS="10 1000 jobs 10000"

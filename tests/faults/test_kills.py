@@ -1,4 +1,4 @@
-"""`kill -9` at a random moment of an apply, then one more apply. `KILLS` says how often, on each infra."""
+"""`kill -9` in an apply, then one more apply. `KILLS` says how many random moments are tried on each infra."""
 
 import os
 import random
@@ -6,11 +6,12 @@ import re
 import signal
 import time
 from collections import Counter
+from itertools import zip_longest
 
 import psutil
 import pytest
 
-from tests.clouds.conftest import site_of  # noqa: F401
+from tests.clouds.conftest import api, site_of  # noqa: F401
 from tests.kubernetes.conftest import kube  # noqa: F401
 from tests.rigs.project import eventually, processes_under
 
@@ -105,3 +106,25 @@ def test_no_kill_leaves_an_orphan_or_a_duplicate(project, request, infra):
         assert project.run("drift", "--json").json["drift"] == []
     project.run("destroy", "-y", "--delete-data")
     assert eventually(lambda: not census())
+
+
+def test_a_kill_after_each_kind_of_write_to_a_cloud(project, api):  # noqa: F811
+    """A gang is made, and deleted, by a row of calls. The next run must get through those that are done already."""
+    project.write("clusters/a.yaml", "resources: {ports: 80}")
+    project.write("volumes/v.yaml", "size: 10")
+    rounds = {}
+    for command in (("apply", "-y"), ("destroy", "-y", "--delete-data")):
+        seen = len(api.writes())
+        project.run(*command)
+        rounds[command] = list(dict.fromkeys(api.writes()[seen:])), len(api.leftovers())
+    (made, count), (deleted, none) = rounds.values()
+    assert (len(made) > 1, len(deleted) > 1, count > 1, none) == (True, True, True, 0)
+    for writes in zip_longest(made, deleted):
+        for (command, (_, count)), write in zip(rounds.items(), writes, strict=True):
+            if write:
+                child = project.spawn(*command)
+                api.rig.after(write, child.kill)
+                assert child.wait() == -signal.SIGKILL, write
+            project.run(*command)
+            # Azure's record of a deployment, which is free, may stay for as long as its gang does.
+            assert len([each for each in api.leftovers() if not (count and "/deployments/" in each)]) == count, write

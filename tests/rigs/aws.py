@@ -264,6 +264,8 @@ class Aws(http_fake.HttpFake):
             return http_fake.as_json(200, {"Parameters": found, "InvalidParameters": []})
         target = f"{request.path}?{urlencode(request.query, quote_via=quote)}".removesuffix("?")
         with self._lock:  # moto is not safe for threads
+            if action == "RemoveRoleFromInstanceProfile" and not self._roles.role(params["InstanceProfileName"]):
+                raise AwsError("NoSuchEntity", status=404)  # moto would crash
             return self._moto.send(request.method, target, request.headers, request.body)
 
     def _ec2(self, action, region, params, tested):

@@ -104,6 +104,9 @@ class AwsSite(Site):
     def calls(self, what):
         return [params for _, action, _, params in self.rig.calls if action == self.CALLS[what]]
 
+    def writes(self):
+        return [action for _, action, _, _ in self.rig.calls if not action.startswith(("Describe", "Get", "List"))]
+
     def delete_by_hand(self, vm):
         self.rig.client("ec2").terminate_instances(InstanceIds=[vm])
 
@@ -151,6 +154,9 @@ class GcpSite(Site):
 
     def calls(self, what):
         return [body or params for method, params, body in self.rig.calls if method == self.CALLS[what]]
+
+    def writes(self):
+        return [method for method, _, _ in self.rig.calls if not method.endswith(("get", "list", "List", "wait"))]
 
     def _instance(self, vm):
         return {"project": "acme", "zone": self.vms()[vm][1], "instance": vm}
@@ -203,8 +209,10 @@ class AzureSite(Site):
 
     def _check_permissions(self):
         """Reader has the rest."""
-        written = {action for action, _, _ in self.rig.calls if not action.endswith("/read")}
-        assert written <= {*access.APPLY, *access.OWN_GROUP, *access.OWN_IDENTITY}
+        assert set(self.writes()) <= {*access.APPLY, *access.OWN_GROUP, *access.OWN_IDENTITY}
+
+    def writes(self):
+        return [action for action, _, _ in self.rig.calls if not action.endswith("/read")]
 
     def add(self, what, **body):
         """An object of the user's, in their group."""
