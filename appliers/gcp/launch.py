@@ -11,6 +11,7 @@ from skyops.appliers.vm.cloud import Order
 from skyops.specs.model.errors import Fatal, NoCapacity
 
 _DEFAULT_SCOPES = [f"https://www.googleapis.com/auth/{each}" for each in ("devstorage.read_write", "logging.write")]
+_LONGEST_LIMIT = 120 * 86400  # seconds
 
 
 def launch(api: Api, network: Network, settings: Mapping[str, Any], order: Order) -> bool:
@@ -80,12 +81,6 @@ def _properties(api: Api, network: Network, settings: Mapping[str, Any], order: 
         "disk_size_gb": max(order.disk_size, images.size(api, order.image)) if order.disk_size else None,
         "labels": labels.edited({labels.BOOT: "true"}, plain | {"stamp": None}, order.labels),
     }
-    scheduling = {
-        "automatic_restart": False,
-        "on_host_maintenance": "MIGRATE" if shapes.migrates(order.shape) and not order.spot else "TERMINATE",
-        "provisioning_model": "SPOT" if order.spot else "STANDARD",
-        "instance_termination_action": "STOP" if order.spot else None,
-    }
     interface = network.interface(region_of(leaf(order.fence.place))) | {"nic_type": shapes.nic_type(machine)}
     return {
         "machine_type": machine,
@@ -95,8 +90,22 @@ def _properties(api: Api, network: Network, settings: Mapping[str, Any], order: 
         "tags": {"items": [order.fence.name]},
         "labels": labels.edited({}, plain, order.labels),
         "metadata": {"items": instances.as_items(metadata)},
-        "scheduling": scheduling,
+        "scheduling": _scheduling(order),
         "service_accounts": [
             {"email": account or "default", "scopes": [CLOUD_PLATFORM] if account else _DEFAULT_SCOPES}
         ],
+    }
+
+
+def _scheduling(order: Order) -> dict[str, Any]:
+    """A time limit demands a word on local SSDs from a machine that has some, and allows none from any other."""
+    limited = order.lifetime and order.lifetime <= _LONGEST_LIMIT
+    discards = limited and shapes.has_local_ssds(order.shape.instance_type)
+    return {
+        "automatic_restart": False,
+        "on_host_maintenance": "MIGRATE" if shapes.migrates(order.shape) and not order.spot else "TERMINATE",
+        "provisioning_model": "SPOT" if order.spot else "STANDARD",
+        "instance_termination_action": "STOP" if order.spot or limited else None,
+        "max_run_duration": {"seconds": order.lifetime} if limited else None,
+        "on_instance_stop_action": {"discard_local_ssd": True} if discards else None,
     }

@@ -63,6 +63,10 @@ def takes_persistent_disks(machine: str) -> bool:
     return older and not machine.startswith("a3-ultragpu") and not machine.endswith("-metal")
 
 
+def has_local_ssds(machine: str) -> bool:
+    return machine.startswith(("a2-ultragpu", "a3-", "a4-", "z3-")) or "lssd" in machine
+
+
 def nic_type(machine: str) -> str | None:
     """None leaves the choice to Compute Engine."""
     return None if _series(machine) in (*_EARLY, "g2") or machine.endswith("-metal") else "GVNIC"

@@ -223,7 +223,7 @@ class VmApplier:
             died = any(vm.state not in ("pending", "running") and vm.cause != "capacity" for vm in gang.vms)
             with self._patience([vm.started for vm in gang.present], waiting, gang):
                 if "fed" not in gang.notes and not died:
-                    self._nodes.turn_on(gang, group, at, "job", [each.url for each in run.buckets])
+                    self._nodes.turn_on(gang, group, at, run)
                     self._starter.prepare(gang, run)
                     gang.note(fed=attempt)
                 if "fed" in gang.notes:
@@ -237,7 +237,7 @@ class VmApplier:
         self._nodes.fence(gang, want, "cluster")
         with self._patience([vm.started for vm in gang.present] if "changing" in gang.notes else [], waiting):
             if want.on:
-                self._nodes.turn_on(gang, want, at, "cluster")
+                self._nodes.turn_on(gang, want, at)
             else:
                 self._nodes.turn_off(gang, want)
             self._nodes.refit(gang, want)

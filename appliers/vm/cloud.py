@@ -92,6 +92,7 @@ class Order(Value, frozen=True):
     disk_size: int | None = None  # GiB; at least the image's own
     disk_tier: str | None = None  # low, medium, high, ultra or best
     public_key: str = ""  # about to be admitted, for a cloud where that is slow once the VM exists
+    lifetime: int | None = None  # seconds after which only a VM that hangs still runs. A cloud that can, stops it then
 
 
 class Blobs(Protocol):

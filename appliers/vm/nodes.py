@@ -15,7 +15,7 @@ from skyops.appliers.vm.market import Market, container_of
 from skyops.appliers.vm.ssh import ACTIVITY, Ssh
 from skyops.specs.model.errors import Fatal, NoCapacity, ProviderError, Transient
 from skyops.specs.model.fields import plain
-from skyops.specs.model.infra import NodeGroup, Offer
+from skyops.specs.model.infra import NodeGroup, Offer, Run
 from skyops.specs.model.resources import DISK_SIZE
 from skyops.specs.model.value import digest
 from skyops.templates import render
@@ -23,6 +23,7 @@ from skyops.templates import render
 HOME = "/var/lib/skyops"
 OTHER_BUCKET = "`results_bucket` has changed since its VMs were launched. Set it back, or launch anew with --replace"
 _MOST_SCRIPT = 16_000  # bytes, on EC2
+_WINDING_UP = 3600  # seconds; ample for the last logs and the result
 
 
 class NotYet(Exception):
@@ -51,8 +52,8 @@ class Nodes:
         if fence.edited or (sorted(fence.ports), sorted(fence.ssh)) != (sorted(ports), list(self.ssh.allowed)):
             cloud.open_fence(fence, ports, self.ssh.allowed)
 
-    def turn_on(self, gang: Gang, want: NodeGroup, at: Offer, role: str, buckets: Sequence[str] = ()) -> None:
-        """Raises `NotYet` until every rank has a VM that runs, with its volumes attached."""
+    def turn_on(self, gang: Gang, want: NodeGroup, at: Offer, job: Run | None = None) -> None:
+        """Raises `NotYet` until every rank has a VM that runs, with its volumes attached. A cluster has no job."""
         cloud = self.cloud
         if surplus := [vm for vm in gang.present if vm.rank >= want.count]:
             cloud.delete(surplus)
@@ -71,9 +72,10 @@ class Nodes:
         if missing and gang.notes.get("bucket") != self.bucket:
             raise Fatal(OTHER_BUCKET)
         if missing and gang.fence:
+            buckets = [each.url for each in job.buckets] if job else []
             cloud.permit(gang.fence, "gang", f"{prefix_of(gang)}/*/{gang.id}/" if self.bucket else None, buckets)
         for first in (rank for rank in missing if rank - 1 not in missing):
-            self._launch(gang, want, at, role, first, min([want.count, *(r for r in present if r > first)]) - first)
+            self._launch(gang, want, at, job, first, min([want.count, *(r for r in present if r > first)]) - first)
         if missing or any(vm.state != "running" for vm in present.values()):
             raise NotYet("its VMs are starting")
         for vm in present.values():
@@ -126,8 +128,9 @@ class Nodes:
                 self.cloud.stop(stopped)
             raise
 
-    def _launch(self, gang: Gang, want: NodeGroup, at: Offer, role: str, first: int, many: int) -> None:
+    def _launch(self, gang: Gang, want: NodeGroup, at: Offer, job: Run | None, first: int, many: int) -> None:
         assert gang.fence
+        role = "job" if job else "cluster"
         fence, resources, region = gang.fence, want.resources, gang.place.split("/")[1]
         shape, container = self.market.shape(at), container_of(resources, region)
         timer = runs.timer(resources.autostop).strip() if role == "cluster" else ""
@@ -149,9 +152,16 @@ class Nodes:
             (resources.disk_size or DISK_SIZE) + sum(each.size or 0 for each in want.scratch.values()),
             resources.disk_tier,
             self.ssh.public_key,
+            self._lifetime(job),
         )
         if not self.cloud.launch(order):
             raise NotYet("the cloud is catching up with earlier calls")
+
+    def _lifetime(self, job: Run | None) -> int | None:
+        """None for a job with a mounted bucket: once it has ended, sending what it wrote takes as long as it needs."""
+        if not job or not job.task.max_duration or any(each.mode != "COPY" for each in job.buckets):
+            return None
+        return self.boot_deadline + job.task.max_duration + _WINDING_UP
 
     def _script(self, gang: Gang, want: NodeGroup, role: str, timer: str, container: str | None, *, gpus: bool) -> str:
         agent = render(

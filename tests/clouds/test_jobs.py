@@ -90,6 +90,37 @@ def test_a_vm_that_goes_with_no_word_is_lost_and_does_not_run_again(project, clo
     assert (len(cloud.calls("launch")), cloud.leftovers()) == (1, [])
 
 
+@pytest.mark.parametrize(
+    ("spec", "seconds"),
+    [
+        ("", None),
+        ("max_duration: 2h\nfile_mounts: {/in: {name: acme-own, mode: COPY}}", str(600 + 7200 + 3600)),
+        ("max_duration: 2h\nfile_mounts: {/out: {name: acme-own}}", None),
+    ],
+    ids=["no limit", "copy", "mount"],
+)
+def test_gcp_gets_a_time_limit_that_cuts_no_job_or_upload_short(project, site_of, spec, seconds):
+    gcp = site_of("gcp", boots=False)
+    gcp.configure(project, boot_deadline=600)
+    project.write("jobs/a.yaml", f"{spec}\nrun: x")
+    child = project.spawn("apply", "-y")
+    gcp.rig.after(gcp.CALLS["launch"], child.kill)
+    child.wait()
+    (launch,) = gcp.calls("launch")
+    assert launch["instanceProperties"]["scheduling"].get("maxRunDuration", {}).get("seconds") == seconds
+
+
+def test_a_hung_vm_that_gcp_has_stopped_is_lost_and_does_not_run_again(project, site_of):
+    gcp = site_of("gcp", boots=True)
+    (guest,) = unwatched(project, gcp, "max_duration: 2h")
+    project.reaches("job/a", "RUNNING")
+    guest.kill()
+    gcp.rig.client("InstancesClient").stop_unary(project="acme", zone=gcp.zone(0), instance=next(iter(gcp.vms())))
+    project.reaches("job/a", "LOST", reconcile=True)
+    project.run("reconcile")
+    assert (len(gcp.calls("launch")), gcp.leftovers()) == (1, [])
+
+
 def test_row_42_reads_that_fail_now_and_then_recover_nothing(project, cloud):
     (guest,) = unwatched(project, cloud, "resources: {use_spot: true}")
     for times in (1, 50):

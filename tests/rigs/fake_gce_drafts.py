@@ -48,7 +48,7 @@ def draft_instance(world, zone, body):
     instance["metadata"] = instance.get("metadata", {}) | {"kind": "compute#metadata", "fingerprint": fingerprint()}
     instance["tags"] = instance.get("tags", {}) | {"fingerprint": fingerprint()}
     instance["guestAccelerators"] = _cards(world, instance, machine)
-    instance["scheduling"] = _scheduling(instance)
+    instance["scheduling"] = _scheduling(instance, machine)
     interfaces = instance.get("networkInterfaces", [])
     if len(interfaces) != 1:
         invalid("resource.networkInterfaces", "", "Exactly one network interface is needed.")
@@ -83,7 +83,7 @@ def _cards(world, instance, machine):
     return [{"acceleratorType": f"{zone}/acceleratorTypes/{gpu}", "acceleratorCount": n} for gpu, n in asked or own]
 
 
-def _scheduling(instance):
+def _scheduling(instance, machine):
     given, field = instance.get("scheduling", {}), "resource.scheduling"
     spot = given.get("provisioningModel") == "SPOT" or given.get("preemptible", False)
     defaults = {"onHostMaintenance": "TERMINATE" if spot else "MIGRATE", "automaticRestart": not spot}
@@ -107,6 +107,11 @@ def _scheduling(instance):
         invalid(f"{field}.instanceTerminationAction", given["instanceTerminationAction"], "Needs Spot or a time limit.")
     if limited and not spot and "instanceTerminationAction" not in given:
         required(f"{field}.instanceTerminationAction")
+    if not 30 <= int(given.get("maxRunDuration", {}).get("seconds", 30)) <= 120 * 86400:
+        invalid(f"{field}.maxRunDuration", given["maxRunDuration"], "Must be from 30 seconds to 120 days.")
+    loses_ssds = limited and given.get("instanceTerminationAction") != "DELETE" and "bundledLocalSsds" in machine
+    if given.get("onInstanceStopAction") != ({"discardLocalSsd": True} if loses_ssds else None):
+        invalid(f"{field}.onInstanceStopAction", "", "For exactly those with local SSDs that stop at a time limit.")
     return ({"instanceTerminationAction": "STOP"} if scheduling["provisioningModel"] == "SPOT" else {}) | scheduling
 
 

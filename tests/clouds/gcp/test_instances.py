@@ -86,6 +86,20 @@ def test_a_private_spot_vm_with_an_identity(gce):
     assert instance["scheduling"].items() >= {"provisioningModel": "SPOT", "instanceTerminationAction": "STOP"}.items()
 
 
+@pytest.mark.parametrize("spot", [False, True])
+def test_a_time_limit_stops_machines_with_and_without_local_ssds(gce, cloud, spot):
+    machines = {shape.instance_type: shape for shape in cloud.shapes(REGION)}
+    for name in ("e2-standard-2", "g2-standard-4", "a2-highgpu-1g", "a2-ultragpu-1g", "a3-highgpu-8g"):
+        assert cloud.launch(order(cloud, name=name, shape=machines[name], spot=spot, lifetime=120 * 86400))
+    limit = {"maxRunDuration": {"seconds": "10368000"}, "instanceTerminationAction": "STOP"}
+    assert [each["scheduling"].items() >= limit.items() for each in gce.instances()] == [True] * 5
+
+
+def test_a_lifetime_beyond_the_longest_limit_sets_none(gce, cloud):
+    launched(cloud, lifetime=120 * 86400 + 1)
+    assert "maxRunDuration" not in gce.instances()[0]["scheduling"]
+
+
 def test_a_stock_out_leaves_nothing_and_is_not_replayed(gce, cloud):
     wanted, gce.partial[ZONE] = order(cloud, count=2), 1
     with pytest.raises(NoCapacity, match=r"VM_MIN_COUNT_NOT_REACHED.*POOL_EXHAUSTED") as caught:
