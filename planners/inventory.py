@@ -73,7 +73,8 @@ def _refreshed(record: Record, world: World, now: float) -> Record:
         record = replace(record, unseen_until=0)
     if record.finished or record.composite or isinstance(record.spec, Volume | Service):
         return record
-    if late := _succeeded_after_all(record, world):
+    if record.run and (late := _succeeded_after_all(record, world)):
+        record = jobs.with_run(record, recoveries=max(record.run.recoveries - 1, 0))
         found, record = late, replace(record, attempt=record.attempt - 1, at=Offer(late.infra, hourly=0))
     if isinstance(record.spec, Job):
         return jobs.advance(record, found, now)

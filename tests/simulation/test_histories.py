@@ -56,6 +56,9 @@ def test_a_job_that_succeeds_while_its_cluster_is_being_replaced_does_not_run_ag
             specs |= {cluster.address: cluster, job.address: job}
             history.command(faults, "apply")
         history.clock.now += 60
+        history.command({}, "apply")
+        record = history._records()[job.address]
+        assert (record.run.status, record.attempt, record.run.recoveries) == ("SUCCEEDED", 1, 0)
 
     assert not any(History(seed, blank).play(story) for seed in range(20))
 
