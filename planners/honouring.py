@@ -1,6 +1,7 @@
 """Which of a spec's fields each infra would not carry out. docs/fields.md is tested against this."""
 
 from collections.abc import Iterator
+from functools import cache
 
 from msgspec.structs import replace
 
@@ -24,15 +25,19 @@ _JOBS_ONLY = {"resources.job_recovery"}
 _SCALING = ("max_replicas", "target_qps_per_replica", "upscale_delay_seconds", "downscale_delay_seconds")
 
 
+@cache
+def _honoured(kind: type, by_applier: frozenset[str]) -> frozenset[str]:
+    elsewhere = {f"service.replica_policy.{name}" for name in _SCALING}
+    honoured = _SHARED | elsewhere | by_applier | (_JOBS_ONLY if issubclass(kind, Job) else set())
+    return honoured - {"resources.autostop"} if issubclass(kind, Service) else honoured
+
+
 def unhonoured(spec: Spec, offers: Offers, market: Market) -> Iterator[Problem]:
     """One warning for each infra that may get the spec and would not carry all of it out."""
     lacking: dict[str, set[str]] = {}
-    elsewhere = {f"service.replica_policy.{name}" for name in _SCALING}
     for stage, task in zip(offers, tasks_of(spec) or (None,), strict=False):
         for infra, alternative in {(offer.applier, offer.alternative) for offer in stage}:
-            honoured = _SHARED | elsewhere | market.capabilities(infra).honours
-            honoured |= _JOBS_ONLY if isinstance(spec, Job) else set()
-            honoured -= {"resources.autostop"} if isinstance(spec, Service) else set()
+            honoured = _honoured(type(spec), frozenset(market.capabilities(infra).honours))
             for path, value in _fields(task, alternative) if task else leaves(view(spec)):
                 text = ".".join(path)
                 if not matches(text, honoured) and f"{text}={value}" not in honoured:

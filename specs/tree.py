@@ -3,6 +3,7 @@
 Content that git has not really delivered raises an error that names the fix. It is never an empty folder.
 """
 
+import io
 import os
 import posixpath
 import stat
@@ -169,19 +170,23 @@ class WorkTree(Tree):
     def _left_out(self, path: str) -> SkyopsError:
         return error("undelivered", f"The sparse checkout leaves out {path}. Run `git sparse-checkout add {path}`.")
 
-    def _file(self, path: str) -> Path:
-        if self._sparse and not os.path.lexists(self.root / path):
+    def _file(self, path: str) -> str:
+        """Text, because making a `Path` takes longer than reading a spec."""
+        file = f"{self.root}/{path}"
+        if self._sparse and not os.path.lexists(file):
             raise self._left_out(path)
-        return self.root / path
+        return file
 
     def _read(self, path: str) -> bytes:
         with _readable(path):
-            file = self._file(path)
-            return os.fsencode(file.readlink()) if file.is_symlink() else file.read_bytes()
+            if stat.S_ISLNK(os.lstat(file := self._file(path)).st_mode):
+                return os.readlink(os.fsencode(file))  # noqa: PTH115
+            with io.FileIO(file) as opened:
+                return opened.readall()
 
     def size(self, path: str) -> int:
         with _readable(path):
-            return self._file(path).lstat().st_size
+            return os.lstat(self._file(path)).st_size
 
     def ignored(self, path: str) -> bool:
         tree, path = self._owner(path)

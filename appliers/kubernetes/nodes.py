@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 from skyops.appliers.kubernetes import gpus
@@ -17,6 +18,7 @@ from skyops.specs.model.value import number
 _FRESH_FOR = 30
 
 
+@cache
 def quantity(text: str) -> float:
     from kubernetes.utils.quantity import parse_quantity
 
