@@ -61,8 +61,8 @@ class Held:
 
     def renew_until(self, ended: threading.Event) -> None:
         while not ended.wait(self._lease.term / _RENEWALS / 4):
-            with suppress(SkyopsError, OSError):  # the holder's next write or check reports it
-                if not ended.is_set():
+            with suppress(SkyopsError, OSError), self._writing:  # the holder's next write or check reports it
+                if not ended.is_set():  # under the lock, so that no renewal follows the release
                     self.check()
 
     def release(self) -> bool:
