@@ -29,9 +29,16 @@ def group_of(record: Record, mark: Mark, disks: dict[str, Observed]) -> NodeGrou
         if record.power == "on"
     )
     resources = task.resources.alternatives()[record.at.alternative]
-    on = record.power == "on"
     return NodeGroup(
-        mark, task.num_nodes, resources, attachments, task.config, task.secret_refs, on, task.inline_volumes
+        mark=mark,
+        count=task.num_nodes,
+        resources=resources,
+        attachments=attachments,
+        config=task.config,
+        secret_refs=task.secret_refs,
+        on=record.power == "on",
+        scratch=task.inline_volumes,
+        grace_period=task.grace_period,
     )
 
 

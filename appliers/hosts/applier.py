@@ -70,7 +70,7 @@ class HostsApplier:
     def __init_subclass__(cls) -> None:
         schema = {"type": "object", "required": ["pools"], "additionalProperties": False}
         cls.capabilities = Capabilities(
-            honours=_IN_PLACE | {"config.host", "config.host_path", "config.access_mode=ReadWriteMany"},
+            honours=_IN_PLACE | {"grace_period", "config.host", "config.host_path", "config.access_mode=ReadWriteMany"},
             in_place=_IN_PLACE | {"size", "num_nodes", "config.access_mode"},
             settings=schema | {"properties": _SETTINGS | cls.more_settings},
             confirm_timeout=60,

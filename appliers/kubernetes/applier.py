@@ -46,7 +46,7 @@ _TEXT, _AMOUNT = {"type": "string"}, {"type": "number", "minimum": 0}
 class KubernetesApplier:
     capabilities = Capabilities(
         honours=_IN_PLACE
-        | {"secret_refs", "resources.image_id", "resources.disk_size", "resources.priority_class"}
+        | {"grace_period", "secret_refs", "resources.image_id", "resources.disk_size", "resources.priority_class"}
         | {"inter_connection", "scratch.labels", "scratch.type=k8s-pvc"}
         | {"scratch.config.access_mode", "scratch.config.storage_class_name"}
         | {"config.access_mode", "config.storage_class_name", "config.namespace"}

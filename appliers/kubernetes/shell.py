@@ -14,9 +14,9 @@ from typing import Any
 
 from skyops.appliers.kubernetes.api import Api
 from skyops.appliers.kubernetes.manifests import CONTAINER, HOME
+from skyops.appliers.node.scripts import standalone_script
 from skyops.appliers.shared.runs import exports
 from skyops.specs.model.errors import Fatal, Transient
-from skyops.templates import render
 
 _STDIN, _STDOUT, _STDERR, _STATUS, _RESIZE, _CLOSE = 0, 1, 2, 3, 4, 255
 _CHUNK = 32 << 10
@@ -49,7 +49,9 @@ class PodShell:
     def attach(self, argv: Sequence[str], envs: Mapping[str, str]) -> int:
         tty = os.isatty(0) and os.isatty(1)
         variables = exports(dict(envs) | ({"TERM": os.environ.get("TERM", "xterm")} if tty else {}))
-        command = shlex.join(["bash", "-c", render("node/session.sh", activity=self.activity), "skyops-exec", *argv])
+        command = shlex.join(
+            ["bash", "-c", standalone_script("node/session.sh", activity=self.activity), "skyops-exec", *argv]
+        )
         streams = {_STDOUT: sys.stdout.buffer, _STDERR: sys.stderr.buffer}
 
         def show(channel: int, data: bytes) -> None:

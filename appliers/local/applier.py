@@ -48,7 +48,8 @@ Probes = Sequence[tuple[int | None, Rank]]
 
 class LocalApplier:
     capabilities = Capabilities(
-        honours=_IN_PLACE | {"inter_connection", "config.host_path", "config.access_mode=ReadWriteMany"},
+        honours=_IN_PLACE
+        | {"grace_period", "inter_connection", "config.host_path", "config.access_mode=ReadWriteMany"},
         in_place=_IN_PLACE | {"size", "num_nodes", "config.access_mode"},
         settings={
             "type": "object",

@@ -7,9 +7,9 @@ import subprocess
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+from skyops.appliers.node.scripts import standalone_script
 from skyops.appliers.shared.runs import exports
 from skyops.specs.model.errors import Fatal, Transient
-from skyops.templates import render
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,9 @@ class RemoteShell:
         return done.stdout
 
     def attach(self, argv: Sequence[str], envs: Mapping[str, str]) -> int:
-        session = shlex.join(["bash", "-c", render("node/session.sh", activity=self.activity), "skyops-exec", *argv])
+        session = shlex.join(
+            ["bash", "-c", standalone_script("node/session.sh", activity=self.activity), "skyops-exec", *argv]
+        )
         with subprocess.Popen(self._argv(f"{exports(envs)}exec {session}", tty=os.isatty(0) and os.isatty(1))) as child:
             while True:
                 try:

@@ -10,9 +10,10 @@ from dataclasses import dataclass
 from functools import partial
 from urllib.parse import quote
 
-from skyops.appliers.shared import mounts
+from skyops.appliers.node.scripts import NodePath, standalone_script
+from skyops.appliers.shared import identity, mounts
 from skyops.specs.model.errors import Fatal
-from skyops.specs.model.infra import Launch, Progress, Rank, Run, Shell, Stream
+from skyops.specs.model.infra import STREAMS, Launch, Mark, Progress, Rank, Run, Shell, Stream
 from skyops.specs.model.resources import Autostop
 from skyops.specs.model.spec import VARIABLE, WORKDIR, Serving, is_under, short_name
 from skyops.specs.model.value import digest
@@ -48,15 +49,16 @@ class Seat:
     hosts: str = ""  # lines for /etc/hosts, which scripts then see in a mount namespace
     unshare: str = ""  # the options that make one
     claim: str = ""  # one more word for the command line of its supervisor or keeper
+    peer_folders: Sequence[str] = ()  # the `folder` of every rank, which this node may see if homes are shared
 
 
 def start(shell: Shell, run: Run, seat: Seat, launch: Launch) -> None:
     """Returns once the rank has a start record. If it had one already, nothing more is started."""
-    folder, words = shlex.quote(seat.folder), shlex.join((seat.token, seat.claim))
+    folder, words = shlex.quote(seat.folder), shlex.join((seat.token, seat.claim, run_argument(run.mark)))
     script = f"""umask 077 && mkdir -p {folder} && inbox=$(mktemp -d {folder}/in.XXXXXX) && umask 022 || exit
 tar -xmf - -C "$inbox" && [ -e "$inbox/whole" ] || {{ rm -rf "$inbox"; exit 1; }}
 set -m
-SKYOPS_ADDRESSES={shlex.quote(chr(10).join(seat.addresses))} bash "$inbox/node.sh" {words} &
+SKYOPS_ADDRESSES={shlex.quote(chr(10).join(seat.addresses))} bash "$inbox/supervisor.sh" {words} &
 """
     shell.run(script, tar(payload(run, seat, launch)))
 
@@ -65,7 +67,7 @@ def keep(shell: Shell, seat: Seat) -> None:
     """Start the keeper of a cluster's node, which turns it off as `set_timer` says."""
     script, words = shlex.quote(f"{seat.folder}/keep.sh"), shlex.join((seat.token, seat.claim))
     line = f"cat >{script} && cd / && set -m && {{ bash {script} {words} & }}"
-    shell.run(line, render("node/keep.sh", activity=seat.activity).encode())
+    shell.run(line, standalone_script("node/keeper.sh", activity=seat.activity).encode(errors="surrogateescape"))
 
 
 def set_timer(shell: Shell, seat: Seat, autostop: Autostop | None, *, alone: bool = True) -> None:
@@ -116,7 +118,7 @@ def payload(run: Run, seat: Seat, launch: Launch) -> dict[str, bytes]:
         buckets=bool(run.buckets),
         mounts=bool(task.cluster) or any(each.mode != "COPY" for each in run.buckets),  # a guest has its cluster's
     )
-    texts = {"node.sh": node, "secrets.sh": secrets_script(launch.secrets)}
+    texts = {"supervisor.sh": node, "secrets.sh": secrets_script(launch.secrets)}
     if task.service:
         texts["secrets.sh"] += f"request={shlex.quote(request(task.service, launch.secrets))}\n"
         texts["secrets.sh"] += f"SKYOPS_BIND={shlex.quote(seat.bind)}\n"
@@ -186,12 +188,12 @@ def tar(files: Mapping[str, bytes], mode: int = 0o600) -> bytes:
 
 
 def node_path(path: str) -> str:
-    return '"$HOME"' + shlex.quote(path[1:]) if path.startswith("~") else shlex.quote(path)
+    return str(NodePath(path))
 
 
 def probe(shell: Shell, folders: Sequence[str]) -> list[tuple[int | None, Rank]]:
     """For each folder, the supervisor's process id while it lives, and where the rank stands."""
-    lines = _control(shell, "probe", folders).decode().splitlines() if folders else []
+    lines = _control(shell, "print_statuses", folders).decode().splitlines() if folders else []
     return [parse_probe(line, folder) for line, folder in zip(lines, folders, strict=True)]
 
 
@@ -212,15 +214,31 @@ def halt(shell: Shell, variable: str, seats: Sequence[Seat]) -> None:
     _control(shell, "halt", [variable, *(word for seat in seats for word in (seat.folder, seat.token))])
 
 
+def stop(shell: Shell, folder: str, *, signal: str = "TERM") -> float:
+    """Tell one rank to stop, and leave its records and logs. Returns the seconds that it may still take."""
+    return float(_control(shell, "stop_rank", [folder, signal]))
+
+
+def stop_by_mark(shell: Shell, mark: Mark) -> float:
+    """Like `stop`, for every rank of the run with this mark on a node. It needs no folder, so it suits any applier."""
+    return max(map(float, _control(shell, "stop_ranks_with_argument", [run_argument(mark)]).split()))
+
+
+def run_argument(mark: Mark) -> str:
+    """The argument by which `stop_by_mark` finds a run's supervisors."""
+    return f"skyops:run={identity.id_of(mark, 'run')};"
+
+
 def log(shell: Shell, folder: str, stream: Stream, offset: int) -> bytes:
-    file = shlex.quote(f"{folder}/{stream}.log")
-    return shell.run(f"[ ! -e {file} ] || {{ [ -r {file} ] && tail -c +{offset + 1} {file} | head -c {LOG_CHUNK}; }}")
+    return _control(shell, "print_log", [f"{folder}/{stream}.log", str(offset), str(LOG_CHUNK)])
 
 
-def _control(shell: Shell, verb: str, arguments: Sequence[str]) -> bytes:
-    """The arguments go by standard input, as there can be more of them than a command line holds."""
-    script = (
-        render("node/control.sh")
-        + f'words=(); while IFS= read -r -d "" word; do words+=("$word"); done; {verb} "${{words[@]}}"'
-    )
-    return shell.run(script, "".join(f"{word}\0" for word in arguments).encode(errors="surrogateescape"))
+def log_sizes(shell: Shell, folder: str) -> dict[Stream, int]:
+    sizes = map(int, _control(shell, "print_log_sizes", [folder]).split())
+    return dict(zip(STREAMS, sizes, strict=True))
+
+
+def _control(shell: Shell, function: str, arguments: Sequence[str]) -> bytes:
+    """Call a function of control.sh."""
+    words = "".join(f"{word}\0" for word in (function, *arguments))
+    return shell.run(standalone_script("node/control.sh") + "call_from_input", words.encode(errors="surrogateescape"))

@@ -37,6 +37,7 @@ def capabilities(settings: Mapping[str, Any], required: tuple[str, ...] = ()) ->
     """`settings` are those that only this cloud has."""
     return Capabilities(
         honours=_IN_PLACE
+        | {"grace_period"}
         | {f"resources.{name}" for name in ("use_spot", "image_id", "disk_size", "disk_tier")}
         | {"config.access_mode=ReadWriteOnce"},
         in_place=_IN_PLACE | {"size", "num_nodes", "firewall"},

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, runtime_checkable
 
 from msgspec.structs import force_setattr
 
@@ -161,6 +161,7 @@ class NodeGroup(Value, frozen=True):
     secret_refs: dict[str, SecretRef] = {}
     on: bool = True
     scratch: dict[str, Scratch] = {}  # by path
+    grace_period: int | None = None  # of its task, for an infra that must know how long a node takes to shut down
 
 
 class Upload(Value, frozen=True):
@@ -311,6 +312,26 @@ class Applier(Protocol):
 
     def shell(self, found: Observed, rank: int) -> Shell:
         """A node of a group, or of a run."""
+
+
+@runtime_checkable
+class StopsRuns(Protocol):
+    """An applier that can end a run and leave its logs in place. Others are stopped through their `shell`."""
+
+    def stop_run(self, run: Observed) -> float:
+        """Send SIGTERM to every active rank, and have SIGKILL follow after its grace period.
+
+        It does not wait for that, and a repeated call sends no second signal. Returns the seconds after which a rank
+        that still looks active is hung, or 0 if there is nothing to wait for.
+        """
+
+
+@runtime_checkable
+class SizesLogs(Protocol):
+    """An applier that knows how long a log is. For others, the end is searched for with calls to `log`."""
+
+    def log_sizes(self, run: Observed, rank: int) -> Mapping[Stream, int]:
+        """How many bytes `log` could return just now, for each stream."""
 
 
 class BucketHost(Protocol):

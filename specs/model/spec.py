@@ -10,6 +10,7 @@ from skyops.specs.model.resources import ANY, Resources
 from skyops.specs.model.value import Value, digest
 
 WORKDIR = "~/sky_workdir"
+DEFAULT_GRACE_PERIOD = 30  # seconds
 VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)\})", re.ASCII)
 
 
@@ -103,6 +104,7 @@ class Task(Value, frozen=True):
     service: Serving | None = None
     pool: dict[str, Any] = {}  # its workers are counted in `num_nodes`
     other: dict[str, Any] = {}  # the format's remaining top-level fields, such as `event_callback`
+    grace_period: int | None = None  # seconds from SIGTERM to SIGKILL
 
 
 class Declared(Value, frozen=True, kw_only=True, tag_field="kind"):

@@ -14,6 +14,7 @@ known() { # STATUS IMAGE
 load() {
   name=$1 root=$STORE/$1/root
   [[ -f $STORE/$name/config ]] || die 1 "Error response from daemon: No such container: $name"
+  # shellcheck source=/dev/null
   source "$STORE/$name/config"
 }
 running() { [[ -f $LIVE/$name ]] && read -r pid <"$LIVE/$name" && [[ /proc/$pid/root -ef $root ]]; }
@@ -89,6 +90,7 @@ run() {
   [[ $detach && $# != 0 ]] || die 125 "docker: the stand-in needs -d and an image"
   [[ $name =~ ^[a-zA-Z0-9][a-zA-Z0-9_.-]+$ ]] || die 125 "docker: Invalid container name ($name)"
   known 125 "$1"; shift
+  # shellcheck disable=SC2206 # each holds options, or nothing
   command=(${entrypoint:+"$entrypoint"} "$@") spaces=($network $ipc $pid) root=$STORE/$name/root
   ((${#command[@]})) || command=(/bin/sh)
   mkdir "$STORE/$name" 2>/dev/null ||

@@ -1,3 +1,4 @@
+# shellcheck shell=bash
 # The head sends the number of each step to the worker, which sends back the next.
 set -euo pipefail
 checkpoint=~/checkpoints/$SKYPILOT_TASK_ID

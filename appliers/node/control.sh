@@ -1,0 +1,139 @@
+# shellcheck shell=bash
+# What skyops asks of a node: where a rank stands, its logs, and that it stops.
+#
+# Each function takes the folder of a supervisor or a keeper. supervisor.sh describes the records in it. These
+# functions also meet folders that earlier releases wrote, so a record may be added but never changed.
+
+source "${BASH_SOURCE%/*}/processes.sh"
+
+# After its grace period a supervisor may still need this many seconds, to flush its bucket mounts and its logs.
+CLEANUP_SECONDS=45
+
+# print_status FOLDER: prints "PID PROGRESS CODE TIME", with - for what is not known. PID is - unless the process lives.
+print_status() {
+  local folder=$1 pid progress=setup result
+  if [ ! -e "$folder/start" ]; then
+    echo "- none - -"
+  elif recorded_process_lives "$folder/start"; then
+    # A supervisor that has written its result counts as active until it exits, so that its logs are complete by then.
+    read -r pid _ <"$folder/start"
+    if [ -e "$folder/running" ]; then
+      read -r progress 2>/dev/null <"$folder/running"
+    fi
+    echo "$pid ${progress:-running} - -"
+  elif [ -e "$folder/exit" ]; then
+    read -r result <"$folder/exit" || return
+    echo "- $result"
+  else
+    [ -r "$folder/start" ] || return
+    echo "- interrupted - -"
+  fi
+}
+
+# print_statuses FOLDER...
+print_statuses() {
+  local folder
+  for folder in "$@"; do
+    print_status "$folder" || return
+  done
+}
+
+# print_log_sizes FOLDER: the bytes in the provision, setup and run logs, one a line.
+print_log_sizes() {
+  local stream
+  for stream in provision setup run; do
+    if [ -e "$1/$stream.log" ]; then
+      # shellcheck disable=SC2012 # busybox's `wc -c` would read the whole file
+      ls -lnd "$1/$stream.log" | { read -r _ _ _ _ size _ && echo "$size"; } || return
+    else
+      echo 0
+    fi
+  done
+}
+
+# print_log FILE OFFSET MOST_BYTES
+print_log() {
+  [ -e "$1" ] || return 0
+  [ -r "$1" ] && tail -c "+$(($2 + 1))" "$1" | head -c "$3"
+}
+
+# grace_period_of FOLDER: a keeper, and a supervisor of the first release, have no such record and take 10 seconds.
+grace_period_of() {
+  local seconds
+  read -r seconds 2>/dev/null <"$1/grace_period"
+  echo "${seconds:-10}"
+}
+
+# request_stop FOLDER [SIGNAL]: tells the process to stop, and prints the seconds that it may still take.
+# A supervisor ignores a second signal. The `stop` record keeps a second request from extending the deadline.
+request_stop() {
+  local folder=$1 now deadline
+  if ! signal_recorded_process "${2:-TERM}" "$folder/start"; then
+    echo 0
+    return
+  fi
+  now=$(date +%s)
+  if ! read -r deadline 2>/dev/null <"$folder/stop"; then
+    deadline=$((now + $(grace_period_of "$folder") + CLEANUP_SECONDS))
+    echo "$deadline" 2>/dev/null >"$folder/stop"
+  fi
+  echo $((deadline > now ? deadline - now : 0))
+}
+
+# stop_rank FOLDER [SIGNAL]: like request_stop. Most ranks end at once, and a short wait then saves skyops a second look.
+stop_rank() {
+  request_stop "$@"
+  for _ in {1..15}; do
+    recorded_process_lives "$1/start" || break
+    sleep 0.05
+  done
+}
+
+# stop_ranks_with_argument WORD: stop_rank for each supervisor that has this argument, for a caller that knows no folder.
+# A supervisor's first argument is its script, FOLDER/in.XXXXXX/supervisor.sh.
+stop_ranks_with_argument() {
+  local file script
+  echo 0
+  # shellcheck disable=SC2013 # these paths are single words
+  for file in $(grep -lsF -- "$1" /proc/[0-9]*/cmdline); do
+    if { read -r -d '' _ && IFS= read -r -d '' script; } 2>/dev/null <"$file" && [[ $script == */supervisor.sh ]]; then
+      request_stop "${script%/*/*}"
+    fi
+  done
+}
+
+# halt_one MARKER FOLDER: waits for the supervisor or keeper to stop, then ends whatever still has the marker.
+halt_one() {
+  local marker=$1 folder=$2 grace_period
+  grace_period=$(grace_period_of "$folder")
+  if ! wait_until "$(request_stop "$folder")" recorded_process_is_gone "$folder/start"; then
+    signal_recorded_process KILL "$folder/start"
+    grace_period=0
+  fi
+  rm -f "$folder/stop" # a keeper's folder is used again when its node is started
+  end_marked_processes "$marker" "$folder/groups" "$grace_period"
+}
+
+# halt VARIABLE FOLDER TOKEN [FOLDER TOKEN]...: halt_one for all of them at once. Returns when they have ended.
+halt() {
+  local variable=$1 pid pids=()
+  shift
+  while [ $# -gt 0 ]; do
+    halt_one "$variable=$2;" "$1" &
+    pids+=($!)
+    shift 2
+  done
+  for pid in "${pids[@]}"; do
+    wait "$pid" || return
+  done
+}
+
+# call_from_input: calls a function whose name and arguments are on standard input, each ended by a NUL byte.
+# A command line could not hold them all, and other users could read it.
+call_from_input() {
+  local word words=()
+  while IFS= read -r -d '' word; do
+    words+=("$word")
+  done
+  "${words[@]}"
+}
