@@ -20,7 +20,7 @@ from skyops.specs.model.resources import within
 from skyops.specs.model.spec import Bucket, Cluster, Job, Service, Spec, Volume, one_replica, spec_hash, tasks_of
 from skyops.specs.model.state import JobStatus, Record
 
-_SCRIPTS = ("setup", "run", "envs", "secrets", "workdir", "file_mounts", "content")
+_SCRIPTS = ("setup", "run", "envs", "secrets", "workdir", "file_mounts", "content", "grace_period")
 PAYLOAD = (*_SCRIPTS, "num_nodes")
 """A change to any of these runs a cluster's setup and run again."""
 _RECORD_ONLY = (

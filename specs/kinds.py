@@ -24,7 +24,7 @@ from skyops.specs.task import Scope, read_task
 
 _WHOLE_JOB = ("depends_on", "rerun", "lifecycle")
 _GROUP = ("primary_tasks", "termination_delay", "inter_connection")
-_EVERY_STAGE = ("cluster", "max_duration", "failover_after")
+_EVERY_STAGE = ("cluster", "max_duration", "failover_after", "grace_period")
 _HEADER = {"name", "execution", *_WHOLE_JOB, *_GROUP, *_EVERY_STAGE}
 _ON_A_CLUSTER = ("job_recovery", "spot_recovery", "priority")
 _SECTIONS = {"service": "service", "pool": "cluster"}

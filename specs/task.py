@@ -110,6 +110,7 @@ def read_task(node: Node, scope: Scope, name: str | None = None, *, serves: bool
         run=units.script(node["run"].string or ""),
         max_duration=report.get(node, "max_duration", units.seconds),
         failover_after=report.get(node, "failover_after", units.seconds),
+        grace_period=report.get(node, "grace_period", units.grace_period),
         config={key: each.data() for key, each in config.mapping.items() if each},
         remote_workdir=fetched,
         remote_mounts=buckets,

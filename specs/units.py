@@ -15,6 +15,7 @@ _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 _SPAN = re.compile(
     rf"{_NUMBER}\s*(s(?:ec(?:ond)?s?)?|m(?:in(?:ute)?s?)?|h(?:(?:ou)?rs?)?|d(?:ays?)?|w(?:eeks?)?)\s*", re.IGNORECASE
 )
+_MAX_GRACE_PERIOD = 3600  # seconds
 _NAME = re.compile(r"[A-Za-z0-9]+(?:[._-]{1,2}[A-Za-z0-9]+)*")
 
 
@@ -92,6 +93,19 @@ def seconds(text: str) -> int:
     if total < 1 or _SPAN.sub("", text):
         raise ValueError("must be a duration with a unit, such as 90s, 30m, 1h30m or 2d.")
     return round(total)
+
+
+def grace_period(text: str) -> int:
+    """Zero needs no unit. Any other bare number is refused: `autostop` reads one as minutes, and a pod as seconds."""
+    if re.fullmatch(_NUMBER, text) and float(text):
+        raise ValueError(f"needs a unit. Write `{text}s` for seconds, or `{text}m` for minutes.")
+    span = _SPAN.fullmatch(text)
+    if re.fullmatch(_NUMBER, text) or (span and not float(span[1])):
+        return 0
+    total = seconds(text)
+    if total > _MAX_GRACE_PERIOD:
+        raise ValueError("must be at most 1h, because `cancel` and `apply` may have to wait that long.")
+    return total
 
 
 def delay(text: str) -> int:

@@ -12,7 +12,7 @@ Path = tuple[str, ...]
 
 HIDDEN = "(hidden)"
 WRITTEN_AS = {"workdir": "remote_workdir", "file_mounts": "remote_mounts", "volumes": "inline_volumes"}
-_DURATIONS = ("max_duration", "failover_after")
+_DURATIONS = ("max_duration", "failover_after", "grace_period")
 
 
 def view(spec: Spec, *, defaults: bool = False) -> dict[str, Any]:
