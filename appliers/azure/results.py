@@ -27,6 +27,11 @@ class Results:
             blobs = self.container.list_blobs(f"{self.prefix}/{folder}/")
             return {each.name.removeprefix(f"{self.prefix}/"): each.last_modified.timestamp() for each in blobs}
 
+    def sizes(self, folder: str) -> dict[str, int]:
+        with translated():
+            blobs = self.container.list_blobs(f"{self.prefix}/{folder}/")
+            return {blob.name.removeprefix(f"{self.prefix}/"): blob.size for blob in blobs}
+
     def delete(self, keys: Collection[str]) -> None:
         for key in keys:
             with translated("BlobNotFound"):

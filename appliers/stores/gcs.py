@@ -58,11 +58,17 @@ class GcsStore:
         return None
 
     def keys(self, folder: str) -> dict[str, float]:
+        return {key: blob.updated.timestamp() for key, blob in self._list(folder).items()}
+
+    def sizes(self, folder: str) -> dict[str, int]:
+        return {key: blob.size for key, blob in self._list(folder).items()}
+
+    def _list(self, folder: str) -> dict[str, Any]:
         with translated(exceptions.NotFound):
             blobs = self._bucket.list_blobs(prefix=f"{self._prefix}/{folder}/", **_ONCE)
-            found = {each.name.removeprefix(f"{self._prefix}/"): each.updated.timestamp() for each in blobs}
+            listed = {blob.name.removeprefix(f"{self._prefix}/"): blob for blob in blobs}
             self._found = True
-            return found
+            return listed
         raise Fatal(f"the bucket {self._bucket.name} does not exist. Create it, or correct its name")
 
     def delete(self, keys: Collection[str]) -> None:

@@ -57,14 +57,20 @@ class S3Store:
         return None
 
     def keys(self, folder: str) -> dict[str, float]:
+        return {key: entry["LastModified"].timestamp() for key, entry in self._list(folder).items()}
+
+    def sizes(self, folder: str) -> dict[str, int]:
+        return {key: entry["Size"] for key, entry in self._list(folder).items()}
+
+    def _list(self, folder: str) -> dict[str, Any]:
         pages = self._s3.get_paginator("list_objects_v2").paginate(
             Bucket=self._bucket, Prefix=f"{self._prefix}/{folder}/"
         )
         with _translated():
             return {
-                each["Key"].removeprefix(f"{self._prefix}/"): each["LastModified"].timestamp()
+                entry["Key"].removeprefix(f"{self._prefix}/"): entry
                 for page in pages
-                for each in page.get("Contents", ())
+                for entry in page.get("Contents", ())
             }
 
     def delete(self, keys: Collection[str]) -> None:

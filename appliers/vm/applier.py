@@ -3,6 +3,7 @@
 import ipaddress
 import re
 import shutil
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -18,6 +19,7 @@ from skyops.appliers.vm.board import Board, Guest, Said
 from skyops.appliers.vm.catalog import Catalog
 from skyops.appliers.vm.cloud import Cloud
 from skyops.appliers.vm.gang import Gang
+from skyops.appliers.vm.logs import RunLogs
 from skyops.appliers.vm.market import Market
 from skyops.appliers.vm.nodes import OTHER_BUCKET, Nodes, NotYet, Unstartable, cluster_notes, prefix_of
 from skyops.appliers.vm.settings import BOOT_DEADLINE
@@ -60,7 +62,8 @@ class VmApplier:
         self._nodes = Nodes(cloud, self._market, self._ssh, self._bucket, self._deadline)
         self._buckets = self.new_buckets(settings)
         self._starter = Starter(self._nodes, next(iter(self._buckets.access())) + self._buckets.suffix)
-        self._logs: dict[str, tuple[Observed, Gang, list[str]]] = {}
+        self._logs: dict[str, RunLogs] = {}
+        self._log_locks: dict[str, threading.Lock] = {}
         caveats = {
             "SSH is open only to private addresses. From elsewhere, set `ssh.allow` or `ssh.proxy_command`": not (
                 settings.get("ssh", {}).keys() & {"allow", "proxy_command"}
@@ -189,20 +192,14 @@ class VmApplier:
                 shared.wipe()
             self._cloud.delete_fence(gang.fence)
 
+    def stop_run(self, run: Observed) -> float:
+        return self._starter.stop(self._gang(run), run)
+
     def log(self, run: Observed, rank: int, stream: Stream, offset: int) -> bytes:
-        """From the VM while it can be asked, as the bucket is some seconds behind."""
-        assert run.mark
-        if not (cached := self._logs.get(run.id)) or cached[0] is not run:
-            cached = self._logs[run.id] = run, self._gang(run), []
-        _, gang, pieces = cached
-        kept = self._board(gang, run)
-        active = rank < len(run.ranks) and run.ranks[rank].active
-        rank += run.mark.node
-        data = self._starter.log(gang.vm(rank), run.mark, stream, offset) if active or not kept else None
-        if data is not None or not kept:
-            return data or b""
-        pieces[:] = pieces or kept.pieces(identity.id_of(run.mark, "run"))
-        return kept.log(pieces, rank, stream, offset)
+        return self._logs_of(run).read(rank, stream, offset)
+
+    def log_sizes(self, run: Observed, rank: int) -> Mapping[Stream, int]:
+        return self._logs_of(run).sizes(rank)
 
     def shell(self, found: Observed, rank: int) -> Shell:
         """It waits for a VM that is still booting."""
@@ -286,6 +283,15 @@ class VmApplier:
         if not job:
             raise Fatal(why)
         job.note(stuck=re.sub(r"[^ -~]+", " ", why)[:250].strip())
+
+    def _logs_of(self, run: Observed) -> RunLogs:
+        """Reads of one observation share its listings of the VMs and the bucket."""
+        with self._log_locks.setdefault(run.id, threading.Lock()):
+            logs = self._logs.get(run.id)
+            if not logs or logs.run is not run:
+                gang = self._gang(run)
+                logs = self._logs[run.id] = RunLogs(run, gang, self._board(gang, run), self._starter)
+            return logs
 
     def _reports(self, bucket: str, prefix: str) -> list[str]:
         try:

@@ -9,18 +9,29 @@ logs/GANG/RUN/RANK.STREAM.OFFSET        a piece of a log
 
 import base64
 import io
+import re
 import textwrap
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import msgspec
 
 from skyops.appliers.vm.cloud import Blobs
-from skyops.specs.model.infra import Mark, Progress, Rank, Stream
+from skyops.specs.model.infra import Mark, Progress, Rank
 from skyops.specs.model.value import Value
 
 NOTICE = "notice"
+_PIECE_NAME = re.compile(r"([0-9]+)\.([a-z]+)\.([0-9]+)")
+
+
+class Piece(NamedTuple):
+    """The bytes of a log from `start` up to `end`."""
+
+    start: int
+    end: int
+    key: str
 
 
 class Guest(Value, frozen=True, array_like=True):
@@ -92,18 +103,18 @@ class Board:
             self.post(run, f"guest.{about}")
         self.blobs.delete([key for key in self._keys("runs", run) if ".guest." in key and not key.endswith(about)])
 
-    def pieces(self, run: str) -> list[str]:
-        return sorted(self.blobs.keys(f"logs/{self.gang}/{run}"))
-
-    def log(self, pieces: list[str], rank: int, stream: Stream, offset: int) -> bytes:
-        names = ((key, key.rpartition("/")[2].removeprefix(f"{rank}.{stream}.")) for key in pieces)
-        starts = [(int(start), key) for key, start in names if start.isdecimal() and int(start) <= offset]
-        start, key = max(starts, default=(0, ""))
-        return (key and self.blobs.get(key, offset - start)) or b""
+    def log_pieces(self, run: str) -> dict[tuple[int, str], list[Piece]]:
+        """In order, by node and stream. A job can write here too, so a name that means nothing is passed over."""
+        pieces: dict[tuple[int, str], list[Piece]] = {}
+        for key, size in self.blobs.sizes(f"logs/{self.gang}/{run}").items():
+            if name := _PIECE_NAME.fullmatch(key.rpartition("/")[2]):
+                node, stream, start = int(name[1]), name[2], int(name[3])
+                pieces.setdefault((node, stream), []).append(Piece(start, start + size, key))
+        return {log: sorted(unsorted) for log, unsorted in pieces.items()}
 
     def wipe(self, run: str | None = None) -> None:
         """One run, or all. What makes a guest seen goes last."""
-        logs = self.pieces(run) if run else list(self.blobs.keys(f"logs/{self.gang}"))
+        logs = self.blobs.keys(f"logs/{self.gang}/{run}" if run else f"logs/{self.gang}")
         self.blobs.delete([*logs, *sorted(self._keys("runs", run), key=lambda key: ".guest." in key)])
 
     def _keys(self, folder: str, run: str | None) -> Iterator[str]:

@@ -102,6 +102,9 @@ class Blobs(Protocol):
 
     def keys(self, folder: str) -> dict[str, float]: ...
 
+    def sizes(self, folder: str) -> dict[str, int]:
+        """In bytes, by key."""
+
     def delete(self, keys: Collection[str]) -> None: ...
 
 

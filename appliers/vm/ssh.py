@@ -8,6 +8,7 @@ import os
 import re
 import subprocess
 import tempfile
+import threading
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -40,6 +41,7 @@ class Ssh:
         self.user: str = own.get("user", "ubuntu")
         self.allowed = tuple(sorted(own.get("allow") or PRIVATE))
         self._admitted: dict[str, float] = {}
+        self._admit_locks: dict[str, threading.Lock] = {}
 
     @property
     def public_key(self) -> str:
@@ -55,12 +57,16 @@ class Ssh:
         inside = "sudo docker exec -i {} skyops " if "container" in vm.notes and not on_host else ""
         return RemoteShell(partial(self._command, vm, key), vm.id, ACTIVITY, lambda tty: inside.format("-t" * tty))
 
+    def _admit(self, vm: Vm) -> None:
+        with self._admit_locks.setdefault(vm.id, threading.Lock()):  # a cloud refuses two edits of a VM at once
+            now = time.monotonic()
+            if now - self._admitted.get(vm.id, -_ADMITTED) >= _ADMITTED:
+                self._cloud.admit(vm, self.user, self.public_key)
+                self._admitted[vm.id] = now
+
     def _command(self, vm: Vm, key: str, tty: bool) -> list[str]:
         identity, known = _identity(), home() / "cache/hosts" / digest(key)[:24]
-        if time.monotonic() - self._admitted.get(vm.id, -_ADMITTED) >= _ADMITTED:
-            asked = time.monotonic()
-            self._cloud.admit(vm, self.user, self.public_key)
-            self._admitted[vm.id] = asked
+        self._admit(vm)
         if not known.exists():
             known.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.NamedTemporaryFile("w", dir=known.parent, delete=False) as draft:

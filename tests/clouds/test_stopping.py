@@ -1,0 +1,78 @@
+"""Stopping a run on VMs, and reading its logs before and after."""
+
+import io
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from skyops import Site
+from skyops.reconciler.contract.driver import Driver
+from skyops.specs.model.infra import STREAMS, Progress
+from tests.rigs.project import eventually
+
+pytestmark = pytest.mark.slow
+
+SAVES_ON_TERM = "trap 'sleep 1; echo saved; exit' TERM; echo ready; while :; do sleep 0.1; done 2>/dev/null"
+
+
+def driver_for(cloud, **settings):
+    settings = {key: value for key, value in (cloud.settings | settings).items() if value is not None}
+    return Driver(Site(cloud.name, settings, interrupt=None))
+
+
+def started(driver, script=SAVES_ON_TERM, **fields):
+    run = driver.run(script, **fields)
+    driver.ensure(run)
+    for rank in range(run.task.num_nodes):
+        eventually(lambda rank=rank: "ready" in driver.log(run, rank))
+    return run
+
+
+def all_off(cloud):
+    return all(state == "stopped" for state, _ in cloud.vms().values())
+
+
+def test_a_stopped_job_powers_off_and_the_bucket_has_what_its_handler_printed(cloud):
+    driver = driver_for(cloud)
+    run = started(driver)
+    applier, running = driver.applier, driver.one(run)
+    assert applier.log_sizes(running, 0)["run"] == len("ready\n")
+    assert applier.stop_run(running) > 0
+    eventually(lambda: all_off(cloud))
+    ended = driver.reaches(run, Progress.INTERRUPTED)
+    assert driver.log(run) == "ready\nsaved\n"
+    assert applier.stop_run(ended) == 0
+    for observed in (running, ended):  # the first still names a VM that ran
+        assert applier.log_sizes(observed, 0)["run"] == len("ready\nsaved\n")
+
+
+def test_a_vm_that_ssh_cannot_reach_holds_up_neither_its_peer_nor_the_delete(site_of):
+    aws = site_of("aws", boots=True)
+    driver = driver_for(aws)
+    run = started(driver, num_nodes=2)
+    running = driver.one(run)
+    proxy = f"test %h != {running.info['nodes'][0]['address']} && {aws.settings['ssh']['proxy_command']}"
+    cut_off = driver_for(aws, ssh={"proxy_command": f"sh -c '{proxy}'"})
+    cut_off.owner = driver.owner
+    assert cut_off.applier.stop_run(running) > 0
+    eventually(lambda: driver.one(run).ranks[1].progress is Progress.INTERRUPTED)
+    assert cut_off.log(run, 1) == "ready\nsaved\n"
+    cut_off.delete(run)
+    assert aws.leftovers() == []
+
+
+def test_the_sizes_of_stored_logs_take_one_listing_and_no_download(site_of):
+    aws = site_of("aws", boots=False, minio=False)
+    driver = driver_for(aws)
+    group = driver.ensure(driver.group())
+    applier = driver.applier
+    board = applier._board(applier._gang(group), group)
+    for name, content in {"0.run.0": b"12345", "0.run.5": b"67890", "0.run.10": b"a", "1.run.0": b"other"}.items():
+        board.blobs.put(f"logs/{board.gang}/{group.mark.uid}-0-0/{name}", io.BytesIO(content))
+    board.blobs.put(f"logs/{board.gang}/{group.mark.uid}-0-0/0.run.junk", io.BytesIO(b"by the job itself"))
+    aws.rig.calls.clear()
+    with ThreadPoolExecutor(4) as pool:
+        sizes = list(pool.map(lambda _: applier.log_sizes(group, 0), range(4)))
+    assert sizes == [dict.fromkeys(STREAMS, 0) | {"run": 11}] * 4
+    assert sum(service == "s3" for service, *_ in aws.rig.calls) == 1
+    assert [applier.log(group, 0, "run", offset) for offset in (0, 7, 10, 11)] == [b"12345", b"890", b"a", b""]
