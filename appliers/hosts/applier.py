@@ -15,6 +15,7 @@ from skyops.appliers.shared import runs
 from skyops.appliers.shared.homes import key_of, refuse_beyond_home
 from skyops.specs.model.errors import Fatal, NoCapacity, ProviderError, Transient, did_you_mean
 from skyops.specs.model.infra import (
+    STREAMS,
     Capabilities,
     Disk,
     Finding,
@@ -181,8 +182,19 @@ class HostsApplier:
     def log(self, run: Observed, rank: int, stream: Stream, offset: int) -> bytes:
         for node in (each for each in run.info["nodes"] if each["rank"] == rank):
             host = self._hosts[node["host"]]
-            return runs.log(host.shell, f"{host.root}/{run.id.rpartition('/')[2]}/node", stream, offset)
+            return runs.log(host.shell, _rank_folder(host, run), stream, offset)
         return b""
+
+    def log_sizes(self, run: Observed, rank: int) -> Mapping[Stream, int]:
+        for node in run.info["nodes"]:
+            if node["rank"] == rank:
+                host = self._hosts[node["host"]]
+                return runs.log_sizes(host.shell, _rank_folder(host, run))
+        return dict.fromkeys(STREAMS, 0)
+
+    def stop_run(self, run: Observed) -> float:
+        hosts = [self._hosts[node["host"]] for node in run.info["nodes"]]
+        return max(on_each(hosts, lambda host: runs.stop(host.shell, _rank_folder(host, run))).values(), default=0)
 
     def shell(self, found: Observed, rank: int) -> Shell:
         if not (seen := next((each for each in self._ranks(found) if each.part.rank == rank), None)):
@@ -232,3 +244,7 @@ class HostsApplier:
             ):
                 raise Fatal(f"{found.id} no longer has the mark that it was observed with")
         return sorted(ranks, key=lambda each: each.part.rank)
+
+
+def _rank_folder(host: Host, run: Observed) -> str:
+    return f"{host.root}/{run.id.rpartition('/')[2]}/node"

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from skyops.appliers.hosts.host import FORMAT, Claim, Host, Part, Seen
-from skyops.appliers.hosts.pool import Pool
+from skyops.appliers.hosts.pool import Pool, on_each
 from skyops.appliers.shared import runs
 from skyops.appliers.shared.homes import disks_of, fields_of, key_of
 from skyops.appliers.shared.remote import RemoteShell
@@ -131,11 +131,18 @@ class Gang:
                 node.host.put(guest)
         ranks = self.ranks()
         addresses = [address(each.host) for each in ranks]
-        for each in (each for each in ranks if each.rank.progress is Progress.NONE):
-            if each.part.claim and "lapsed" in each.host.call("lapsed", part.name):
-                raise Transient(f"the claim on {each.host.name} lapsed before its rank began")
-            _furnish(each, want.nodes if isinstance(want.nodes, NodeGroup) else None)
-            runs.start(shell_of(each), want, dataclasses.replace(seat_of(each), addresses=addresses), launch)
+        folders = [seat_of(each).folder for each in ranks]
+        unstarted = {each.host: each for each in ranks if each.rank.progress is Progress.NONE}
+
+        def start(host: Host) -> None:
+            seen = unstarted[host]
+            if seen.part.claim and "lapsed" in host.call("lapsed", part.name):
+                raise Transient(f"the claim on {host.name} lapsed before its rank began")
+            _furnish(seen, want.nodes if isinstance(want.nodes, NodeGroup) else None)
+            seat = dataclasses.replace(seat_of(seen), addresses=addresses, peer_folders=folders)
+            runs.start(shell_of(seen), want, seat, launch)
+
+        on_each(list(unstarted), start)
         self._settle(ranks)
 
     def group(self, want: NodeGroup) -> None:

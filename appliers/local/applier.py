@@ -4,6 +4,8 @@ import hashlib
 import os
 import shutil
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -153,6 +155,16 @@ class LocalApplier:
 
     def log(self, run: Observed, rank: int, stream: Stream, offset: int) -> bytes:
         return runs.log(HOST, f"{run.id}/{rank}", stream, offset)
+
+    def log_sizes(self, run: Observed, rank: int) -> Mapping[Stream, int]:
+        return runs.log_sizes(HOST, f"{run.id}/{rank}")
+
+    def stop_run(self, run: Observed) -> float:
+        if not (entry := self._owned(run)):
+            return 0
+        folders = [f"{run.id}/{rank}" for rank in range(len(entry.shares))]
+        with ThreadPoolExecutor(32) as threads:
+            return max(threads.map(partial(runs.stop, HOST), folders), default=0)
 
     def shell(self, found: Observed, rank: int) -> Shell:
         if not (entry := self._owned(found)):
