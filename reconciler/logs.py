@@ -8,6 +8,7 @@ from typing import NamedTuple
 from skyops.planners import members
 from skyops.planners.inventory import blind, live
 from skyops.reconciler.fleet import retrying
+from skyops.reconciler.state.log_store import Attempt
 from skyops.reconciler.workspace import Workspace, record_of
 from skyops.specs.model.errors import error
 from skyops.specs.model.infra import Observed, Stream, World
@@ -118,7 +119,7 @@ class Logs:
         def chunk() -> bytes:
             """The archive is asked second, as logs go there just before their nodes go."""
             data = run and key[3] < len(run.ranks) and self._workspace.fleet[run.infra].log(run, *key[3:], offset)
-            return data or self._workspace.archive.log(*key, offset)
+            return data or self._stored(key, offset)
 
         while data := retrying(chunk):
             offset += len(data)
@@ -127,6 +128,14 @@ class Logs:
         if whole and rest:
             yield rest
         self._read[key] = offset, b"" if whole else rest
+
+    def _stored(self, key: Key, offset: int) -> bytes:
+        logs, attempt = self._workspace.archive.logs, Attempt(*key[:3])
+        stored = index.ranks.get(key[3]) if (index := logs.index(attempt)) else logs.unindexed(attempt, key[3])
+        if not stored or key[4] not in stored.streams:
+            return b""
+        data = logs.read(attempt, key[3], key[4], stored.streams[key[4]], offset, offset + (4 << 20))
+        return data if isinstance(data, bytes) else b""
 
 
 def _run(record: Record, world: World, stage: int, attempt: int) -> Observed | None:

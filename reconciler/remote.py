@@ -23,7 +23,7 @@ _CONNECTION = re.compile(r"(http|credential|url|ssh|protocol)\..*|core\.(sshcomm
 _PASSWORD = re.compile(r"(?<=://)[^/@\s]*:[^/@\s]*@|(?<=https://)[^/@\s]*@")
 _REFUSED = re.compile(
     r"authenticat|permission|denied|could not read (user|pass)|host key|not found|not appear to be|couldn't find"
-    r"|error: 40[134]|declined|hidden ref|not allowed",
+    r"|error: 40[134]|declined|hidden ref|not allowed|exceeds|too large|error: 413|no space left",
     re.IGNORECASE,
 )
 _LONGEST = 1800  # seconds; a transfer that stalls ends much sooner

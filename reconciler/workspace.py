@@ -137,7 +137,7 @@ class Workspace:
 
     @cached_property
     def archive(self) -> Archive:
-        return Archive(self.store)
+        return Archive(self.store, self.project, self.listener.notice)
 
     @cached_property
     def fleet(self) -> Fleet:

@@ -1,17 +1,19 @@
 """skyops.yaml, with one environment laid over it."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 
 from skyops.specs import units
 from skyops.specs.document import Node, Text, decode, parse
 from skyops.specs.model.errors import Position, did_you_mean, error
-from skyops.specs.model.project import DEFAULT_ENVIRONMENT, Notify, Policy, Project, StateAccess
+from skyops.specs.model.project import DEFAULT_ENVIRONMENT, LogBucket, LogSettings, Notify, Policy, Project, StateAccess
 from skyops.specs.model.spec import KINDS
 from skyops.specs.reading import Report
 from skyops.specs.shape import conform
 
 PROJECT_FILE = "skyops.yaml"
+_BUCKET_URL = r"(s3|gs)://[a-z0-9][\w.-]*(/[^/\s]+)*/?"
 
 
 @dataclass(frozen=True)
@@ -47,25 +49,28 @@ def read_settings(data: bytes, environment: str | None, report: Report, *, plann
         {"k8s": "kubernetes"}.get(name.lower(), name.lower()): each for name, each in node["infra"].mapping.items()
     }
     node = node.holding(node.mapping | {"infra": node["infra"].holding(infra)})
+    state = report.get(node["state"], "url", state_url) or "local"
+    state_access = _state_access(node["state"], report)
     project = Project(
         name=report.get(node, "project", units.name) or "",
         environment=environment,
-        state=report.get(node["state"], "url", state_url) or "local",
+        state=state,
         branch=node["branch"].string,
         infra={name: each.data() or {} for name, each in infra.items()} or {"local": {}},
-        state_access=_state_access(node["state"], report),
+        state_access=state_access,
         policy=_policy(node["policy"], report),
         notify=_notify(node["notify"], report),
         moved=_moved(node["moved"], report),
         removed=_removed(node["removed"], report),
         retention=report.get(node, "retention", units.seconds) or Project("").retention,
         reconcile_within=report.get(node, "reconcile_within", units.seconds) or Project("").reconcile_within,
+        logs=_logs(node["logs"], state, state_access, report),
     )
     return Settings(project, node)
 
 
 def state_url(text: str) -> str:
-    if not re.fullmatch(r"local|git|(s3|gs)://[a-z0-9][\w.-]*(/[^/\s]+)*/?", text):
+    if not re.fullmatch(f"local|git|{_BUCKET_URL}", text):
         hint = did_you_mean(text, ("local", "git"))
         raise ValueError(f"must be local, git, s3://BUCKET/PREFIX or gs://BUCKET/PREFIX.{hint}")
     return text.rstrip("/")
@@ -87,6 +92,40 @@ def _state_access(section: Node, report: Report) -> StateAccess:
         section["profile"].string,
         report.get(section, "lease", units.seconds) or StateAccess().lease,
     )
+
+
+def _logs(section: Node, state: str, state_access: StateAccess, report: Report) -> LogSettings:
+    max_size = report.get(section, "max_size", _log_size)
+    url = report.get(section, "url", _bucket_url)
+    if not url:
+        for key in ("endpoint_url", "region", "profile"):
+            if section[key] and not section["url"]:
+                report.error("missing_field", f"`{key}` needs `url`, such as `url: s3://BUCKET`.", section[key].where)
+        return LogSettings(max_size)
+    same_service = state.partition("://")[0] == url.partition("://")[0]
+    inherited = state_access if same_service else StateAccess()
+    bucket = LogBucket(
+        url,
+        endpoint_url=report.get(section, "endpoint_url", _web_url) or inherited.endpoint_url,
+        region=section["region"].string or inherited.region,
+        profile=section["profile"].string or inherited.profile,
+    )
+    return LogSettings(max_size, bucket)
+
+
+def _log_size(text: str) -> int:
+    """A bare number is refused: it means gigabytes in a spec, and most people would mean bytes here."""
+    with suppress(ValueError):
+        size = int(units.gib(text) * 2**30)
+        if text[-1].isalpha() and size >= 1024:
+            return size
+    raise ValueError("must be a size of at least 1KB, with a unit, such as 500KB, 10MB or 1GB.")
+
+
+def _bucket_url(text: str) -> str:
+    if not re.fullmatch(_BUCKET_URL, text):
+        raise ValueError("must be s3://BUCKET/PREFIX or gs://BUCKET/PREFIX. Without it, logs are stored beside state.")
+    return text.rstrip("/")
 
 
 def _web_url(text: str) -> str:

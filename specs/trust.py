@@ -16,7 +16,7 @@ from skyops.specs.repository import Repository
 from skyops.specs.tree import Tree
 
 _FROM_THE_BASE = {"name": "project", "state": "state", "state_access": "state", "branch": "branch"}
-_FROM_THE_BASE |= {"infra": "infra", "policy": "policy", "notify": "notify"}
+_FROM_THE_BASE |= {"infra": "infra", "policy": "policy", "notify": "notify", "logs": "logs"}
 _LATER = "This plan uses the base's; the change takes effect after the merge."
 
 

@@ -1,8 +1,9 @@
 """State in Google Cloud Storage, by generation preconditions."""
 
+import io
 import os
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import IO, Any
 
 from google.api_core import exceptions
@@ -48,6 +49,10 @@ class GcsStore:
         with translated():
             self._blob(key).upload_from_file(file, rewind=True, size=size, **_ONCE)
 
+    def put_all(self, blobs: Mapping[str, bytes]) -> None:
+        for key, data in blobs.items():
+            self.put(key, io.BytesIO(data))
+
     def get(self, key: str, offset: int = 0, most: int = -1) -> bytes | None:
         part = {"start": offset, "end": offset + most - 1 if most > 0 else None} if offset or most > 0 else {}
         with translated(exceptions.NotFound):
@@ -55,6 +60,13 @@ class GcsStore:
                 return bytes(self._blob(key).download_as_bytes(**part, **_ONCE))
             except exceptions.RequestRangeNotSatisfiable:
                 return b""
+        return None
+
+    def size(self, key: str) -> int | None:
+        blob = self._blob(key)
+        with translated(exceptions.NotFound):
+            blob.reload(**_ONCE)
+            return int(blob.size)
         return None
 
     def keys(self, folder: str) -> dict[str, float]:

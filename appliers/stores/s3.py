@@ -1,7 +1,8 @@
 """State in S3 or a compatible server, by conditional puts."""
 
+import io
 import uuid
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import IO, Any
 
@@ -37,13 +38,17 @@ class S3Store:
 
     def swap(self, data: bytes, expected: str | None) -> str | None:
         self._prove()
-        if expected and self._compatible and not self._exists(_DOCUMENT):  # MinIO lets If-Match pass on a missing key
+        if expected and self._compatible and self.size(_DOCUMENT) is None:  # MinIO lets If-Match pass on a missing key
             return None
         return self._swap(_DOCUMENT, data, expected)
 
     def put(self, key: str, file: IO[bytes]) -> None:
         with _translated():
             self._s3.put_object(**self._at(key), Body=file)
+
+    def put_all(self, blobs: Mapping[str, bytes]) -> None:
+        for key, data in blobs.items():
+            self.put(key, io.BytesIO(data))
 
     def get(self, key: str, offset: int = 0, most: int = -1) -> bytes | None:
         part = {"Range": f"bytes={offset}-{offset + most - 1 if most > 0 else ''}"} if offset or most > 0 else {}
@@ -54,6 +59,11 @@ class S3Store:
                 if failure.response["Error"].get("Code") != "InvalidRange":
                     raise
                 return b""
+        return None
+
+    def size(self, key: str) -> int | None:
+        with _translated("404", "NoSuchKey"):
+            return int(self._s3.head_object(**self._at(key))["ContentLength"])
         return None
 
     def keys(self, folder: str) -> dict[str, float]:
@@ -80,11 +90,6 @@ class S3Store:
 
     def _at(self, key: str) -> dict[str, str]:
         return {"Bucket": self._bucket, "Key": f"{self._prefix}/{key}"}
-
-    def _exists(self, key: str) -> bool:
-        with _translated("404", "NoSuchKey"):
-            return bool(self._s3.head_object(**self._at(key)))
-        return False
 
     def _swap(self, key: str, data: bytes, expected: str | None) -> str | None:
         condition = {"IfMatch": expected} if expected else {"IfNoneMatch": "*"}

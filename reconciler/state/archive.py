@@ -1,24 +1,24 @@
 """What sits beside the state document: bundles, the logs of ended attempts, events, and its earlier versions."""
 
 import io
-import itertools
-import tempfile
 import time
 import uuid
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 import msgspec
 
+from skyops.reconciler.state.log_saving import save_logs
+from skyops.reconciler.state.log_store import LogStore
 from skyops.reconciler.state.store import Store, decode_state, encode_state
-from skyops.specs.model.errors import Fatal, error
-from skyops.specs.model.infra import STREAMS, Applier, Observed, Stream
+from skyops.specs.model.errors import Fatal, SkyopsError, error
+from skyops.specs.model.infra import Applier, Observed
+from skyops.specs.model.project import Project
 from skyops.specs.model.spec import Spec, tasks_of
 from skyops.specs.model.state import Event, State
 
 MOST_EVENT_BATCHES = 10_000
 MOST_VERSIONS = 50
 _FOLDERS = ("bundles", "logs", "events", "versions")
-_LOG_CHUNK = 4 << 20
 
 
 def bundles_of(specs: Iterable[Spec]) -> set[str]:
@@ -26,8 +26,9 @@ def bundles_of(specs: Iterable[Spec]) -> set[str]:
 
 
 class Archive:
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    def __init__(self, store: Store, project: Project, warn: Callable[[str], None]) -> None:
+        self._store, self._warn = store, warn
+        self.logs = LogStore(store, project)
 
     def lacking(self, bundles: set[str]) -> set[str]:
         return bundles and bundles - {key.removeprefix("bundles/") for key in self._store.keys("bundles")}
@@ -41,18 +42,13 @@ class Archive:
             raise Fatal("the stored copy of its files is gone; start a new run with `skyops apply --replace`")
         return data
 
-    def keep_logs(self, applier: Applier, run: Observed) -> None:
-        assert run.mark
-        for rank, stream in itertools.product(range(len(run.ranks)), STREAMS):
-            with tempfile.SpooledTemporaryFile(_LOG_CHUNK) as file:
-                while data := applier.log(run, rank, stream, file.tell()):
-                    file.write(data)
-                if file.tell():
-                    file.seek(0)
-                    self._store.put(_log_key(run.mark.uid, run.mark.stage, run.mark.attempt, rank, stream), file)
+    def keep_logs(self, applier: Applier, run: Observed, *, may_retry: bool = False) -> list[str]:
+        """Store a run's logs as they are now. Returns a warning for each log that was cut or lost.
 
-    def log(self, uid: str, stage: int, attempt: int, rank: int, stream: Stream, offset: int) -> bytes:
-        return self._store.get(_log_key(uid, stage, attempt, rank, stream), offset, _LOG_CHUNK) or b""
+        It raises if state itself cannot be reached. With `may_retry` it also raises a failure of a node or store that
+        may pass, after storing what it could; the next call then stores the rest.
+        """
+        return save_logs(self.logs, applier, run, may_retry=may_retry)
 
     def add_events(self, events: Sequence[Event]) -> None:
         if events:
@@ -107,11 +103,11 @@ class Archive:
         if gone := stale.union(surplus, self._store.keys("bundles").keys() - needed):
             confirm()
             self._store.delete(gone)
+        try:
+            self.logs.prune_bucket(oldest)
+        except SkyopsError as failure:
+            self._warn(f"Warning: {str(failure).rstrip('.')}. Check `logs.url`: a log that it refuses is lost.")
 
 
 def _version_key(number: int) -> str:
     return f"versions/{number:08}.json"
-
-
-def _log_key(uid: str, stage: int, attempt: int, rank: int, stream: Stream) -> str:
-    return f"logs/{uid}.{stage}.{attempt}.{rank}.{stream}.log"

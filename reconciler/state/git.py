@@ -10,6 +10,7 @@ import time
 import uuid
 from collections.abc import Collection, Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import IO
 
 import msgspec
@@ -18,6 +19,7 @@ from pygit2.enums import FileMode
 
 from skyops.appliers.shared.home import home
 from skyops.reconciler.remote import Remote
+from skyops.reconciler.state.local import require_room
 from skyops.specs.model.errors import Fatal, ProviderError, Transient
 
 _DOCUMENT = "state.json"
@@ -56,24 +58,51 @@ class GitStore:
         return commit if self._push("state", commit, expected) else None
 
     def put(self, key: str, file: IO[bytes]) -> None:
-        parts = [self._git.create_blob(part) for part in iter(lambda: file.read(_PART), b"")]
-        entry, refs = (parts[0] if parts else self._git.create_blob(b""), FileMode.BLOB), {}
-        if file.tell() > _SMALL:
-            commit = self._commit(self._tree({f"{n:06}": (part, FileMode.BLOB) for n, part in enumerate(parts)}))
-            entry, refs = (pygit2.Oid(hex=commit), FileMode.COMMIT), {f"large/{commit}": commit}
-        self._edit({key}, {f"{_flat(key)}@{time.time():.3f}": entry}, refs)
+        self.put_all({key: file.read()})
+
+    def put_all(self, blobs: Mapping[str, bytes]) -> None:
+        """In one push. If that fails, the large objects leave the cache again, so that they take no space."""
+        require_room(Path(self._cache), sum(map(len, blobs.values())))
+        entries: Entries = {}
+        refs: dict[str, str] = {}
+        created: list[pygit2.Oid] = []
+        try:
+            for key, data in blobs.items():
+                name = f"{_flat(key)}@{time.time():.3f}"
+                if len(data) <= _SMALL:
+                    entries[name] = self._git.create_blob(data), FileMode.BLOB
+                    continue
+                parts: Entries = {}
+                for number, start in enumerate(range(0, len(data), _PART)):
+                    part = data[start : start + _PART]
+                    if (oid := pygit2.hash(part)) not in self._git:
+                        created.append(oid)
+                    parts[f"{number:06}"] = self._git.create_blob(part), FileMode.BLOB
+                commit = self._commit(self._tree(parts))
+                entries[name] = pygit2.Oid(hex=commit), FileMode.COMMIT
+                refs[f"large/{commit}"] = commit
+            self._edit(set(blobs), entries, refs)
+        except Exception:
+            for name in map(str, created):
+                (self._path / "objects" / name[:2] / name[2:]).unlink(missing_ok=True)
+            raise
 
     def get(self, key: str, offset: int = 0, most: int = -1) -> bytes | None:
-        found = (entry for name, entry in self._entries(self._tip("files")).items() if _key(name) == key)
-        if not (entry := next(found, None)):
+        if not (parts := self._parts(key)):
             return None
-        parts = [entry[0]]
-        if entry[1] == FileMode.COMMIT:
-            commit = self._fetched(f"{self._space}/large/{entry[0]}", str(entry[0]), keep=False)
-            parts = [each.id for each in commit.tree]
-        wanted = parts[offset // _PART : (offset + most) // _PART + 1 if most > 0 else None]
-        data = b"".join(self._git[part].peel(pygit2.Blob).data for part in wanted)[offset % _PART :]
-        return data[:most] if most > 0 else data
+        end = offset + most if most > 0 else len(parts) * _PART
+        slices = []
+        for number, part in enumerate(parts):
+            start = number * _PART
+            if start < end and offset < start + _PART:
+                content = memoryview(self._git[part].peel(pygit2.Blob))
+                slices.append(bytes(content[max(offset - start, 0) : end - start]))
+        return b"".join(slices)
+
+    def size(self, key: str) -> int | None:
+        if not (parts := self._parts(key)):
+            return None
+        return (len(parts) - 1) * _PART + self._git[parts[-1]].peel(pygit2.Blob).size
 
     def keys(self, folder: str) -> dict[str, float]:
         names = self._entries(self._tip("files"))
@@ -82,6 +111,16 @@ class GitStore:
     def delete(self, keys: Collection[str]) -> None:
         if keys:
             self._edit(set(keys), {}, {})
+
+    def _parts(self, key: str) -> list[pygit2.Oid]:
+        """The git blobs that hold a key's bytes, fetched if need be. Empty if there is no such key."""
+        for name, (oid, mode) in self._entries(self._tip("files")).items():
+            if _key(name) != key:
+                continue
+            if mode != FileMode.COMMIT:
+                return [oid]
+            return [part.id for part in self._fetched(f"{self._space}/large/{oid}", str(oid), keep=False).tree]
+        return []
 
     @property
     def _cache(self) -> str:

@@ -1,12 +1,13 @@
 """State in the project's `.skyops/` folder."""
 
+import errno
 import fcntl
 import hashlib
 import io
 import os
 import shutil
 import uuid
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import IO
@@ -47,11 +48,22 @@ class LocalStore:
         finally:
             os.close(folder)
 
+    def put_all(self, blobs: Mapping[str, bytes]) -> None:
+        require_room(self.file(_DOCUMENT).parent, sum(map(len, blobs.values())))
+        for key, data in blobs.items():
+            self.put(key, io.BytesIO(data))
+
     def get(self, key: str, offset: int = 0, most: int = -1) -> bytes | None:
         try:
             with (self._folder / key).open("rb") as file:
                 file.seek(offset)
                 return file.read(most)
+        except FileNotFoundError:
+            return None
+
+    def size(self, key: str) -> int | None:
+        try:
+            return (self._folder / key).stat().st_size
         except FileNotFoundError:
             return None
 
@@ -73,6 +85,12 @@ class LocalStore:
             hider.write_text("*\n")
         path.parent.mkdir(parents=True, exist_ok=True)
         return path
+
+
+def require_room(folder: Path, size: int) -> None:
+    """Refuse a write that would take over half of the free space, so that state can still be written after it."""
+    if size > shutil.disk_usage(folder).free // 2:
+        raise OSError(errno.ENOSPC, "Too little space is left on the disk", str(folder))
 
 
 def _version(data: bytes) -> str:

@@ -1,6 +1,6 @@
-"""From the `state` setting to a store."""
+"""From the `state` and `logs` settings to a store."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import IO, TypeVar
 
@@ -9,7 +9,7 @@ from skyops.reconciler.fleet import retrying
 from skyops.reconciler.state.local import LocalStore
 from skyops.reconciler.state.store import Store
 from skyops.specs.model.errors import ProviderError, error
-from skyops.specs.model.project import Project
+from skyops.specs.model.project import LogBucket, Project, StateAccess
 from skyops.specs.repository import Repository
 
 T = TypeVar("T")
@@ -24,6 +24,13 @@ def open_store(project: Project, repository: Repository) -> Store:
         raise error("state_unreachable", f"Cannot open the state at {project.state}: {failure}") from None
 
 
+def open_log_bucket(bucket: LogBucket) -> Store:
+    try:
+        return Patient(_bucket_store(bucket.url, bucket, "Storing logs"), subject=f"the logs at {bucket.url}")
+    except ProviderError as failure:
+        raise error("state_unreachable", f"Cannot open the logs at {bucket.url}: {failure}") from None
+
+
 def _shared(project: Project, repository: Repository) -> Store:
     access = project.state_access
     if project.state == "git":
@@ -31,14 +38,18 @@ def _shared(project: Project, repository: Repository) -> Store:
         from skyops.reconciler.state.git import GitStore
 
         return GitStore(Remote(repository, access.remote), project.name, project.environment, repository.prefix)
-    scheme, _, rest = project.state.partition("://")
-    bucket, _, prefix = f"{rest}/{project.environment}".partition("/")
+    return _bucket_store(f"{project.state}/{project.environment}", access, "State")
+
+
+def _bucket_store(url: str, access: StateAccess | LogBucket, purpose: str) -> Store:
+    scheme, _, rest = url.partition("://")
+    bucket, _, prefix = rest.partition("/")
     if scheme == "s3":
-        require_sdk("aws", "boto3", "State in S3")
+        require_sdk("aws", "boto3", f"{purpose} in S3")
         from skyops.appliers.stores.s3 import S3Store
 
         return S3Store(bucket, prefix, access.endpoint_url, access.region, access.profile)
-    require_sdk("gcp", "google.cloud.storage", "State in Google Cloud Storage")
+    require_sdk("gcp", "google.cloud.storage", f"{purpose} in Google Cloud Storage")
     from skyops.appliers.stores.gcs import GcsStore
 
     return GcsStore(bucket, prefix, access.endpoint_url)
@@ -47,8 +58,9 @@ def _shared(project: Project, repository: Repository) -> Store:
 class Patient:
     """A store over the network, with retries. A swap whose reply was lost may thus fail against its own first try."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, subject: str | None = None) -> None:
         self._store, self.location = store, store.location
+        self._subject = subject or f"the state at {store.location}"
 
     def read(self) -> tuple[bytes | None, str | None]:
         return self._try("read", self._store.read)
@@ -63,8 +75,14 @@ class Patient:
 
         self._try("write", from_the_start)
 
+    def put_all(self, blobs: Mapping[str, bytes]) -> None:
+        self._try("write", partial(self._store.put_all, blobs))
+
     def get(self, key: str, offset: int = 0, most: int = -1) -> bytes | None:
         return self._try("read", partial(self._store.get, key, offset, most))
+
+    def size(self, key: str) -> int | None:
+        return self._try("read", partial(self._store.size, key))
 
     def keys(self, folder: str) -> dict[str, float]:
         return self._try("read", partial(self._store.keys, folder))
@@ -76,4 +94,4 @@ class Patient:
         try:
             return retrying(call)
         except ProviderError as failure:
-            raise error("state_unreachable", f"Cannot {verb} the state at {self.location}: {failure}") from None
+            raise error("state_unreachable", f"Cannot {verb} {self._subject}: {failure}") from failure

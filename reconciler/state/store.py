@@ -1,6 +1,6 @@
 """The port that a state store implements, and the format of the document in it."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import IO, Protocol
 
 import msgspec
@@ -24,7 +24,12 @@ class Store(Protocol):
     def put(self, key: str, file: IO[bytes]) -> None:
         """Write a blob, whole or not at all."""
 
+    def put_all(self, blobs: Mapping[str, bytes]) -> None:
+        """Write blobs in order, in as few requests as the store allows. After a failure, some may be there."""
+
     def get(self, key: str, offset: int = 0, most: int = -1) -> bytes | None: ...
+
+    def size(self, key: str) -> int | None: ...
 
     def keys(self, folder: str) -> dict[str, float]:
         """The blobs under a folder, with the time at which each was written."""

@@ -18,6 +18,20 @@ class StateAccess(Value, frozen=True):
     lease: int = 25  # seconds; under the default --lock-timeout, so that the run after a crash needs no flag
 
 
+class LogBucket(Value, frozen=True):
+    """Where logs are stored, if not beside state."""
+
+    url: str
+    endpoint_url: str | None = None
+    region: str | None = None
+    profile: str | None = None
+
+
+class LogSettings(Value, frozen=True):
+    max_size: int | None = None  # bytes for each rank and attempt; the default depends on the store
+    bucket: LogBucket | None = None
+
+
 class Policy(Value, frozen=True):
     max_hourly_cost: int | float | None = None
     max_gpus: int | float | None = None
@@ -47,6 +61,12 @@ class Project(Value, frozen=True):
     removed: dict[str, bool] = {}  # address: whether to destroy it
     retention: int = 30 * 86400  # seconds
     reconcile_within: int = 1800  # seconds
+    logs: LogSettings = LogSettings()
+
+    @property
+    def max_log_size(self) -> int:
+        in_git = self.state == "git" and not self.logs.bucket
+        return self.logs.max_size or (10 << 20 if in_git else 1 << 30)
 
 
 class Desired(Value, frozen=True):

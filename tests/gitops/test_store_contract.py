@@ -57,9 +57,16 @@ def test_a_blob_is_read_whole_or_in_part_listed_and_deleted(opened, project, siz
     store = opened()
     assert (store.get("logs/a.0.log"), store.get("logs/a.0.log", 40, 30)) == (data, data[40:70])
     assert store.get("logs/a.0.log", size, 30) == b""
+    assert (store.size("logs/a.0.log"), store.size("logs/never")) == (size, None)
     assert store.keys("logs") == {"logs/a.0.log": pytest.approx(time.time(), abs=600)}
     store.delete(["logs/a.0.log", "logs/never"])
     assert (opened().get("logs/a.0.log"), list(opened().keys("bundles"))) == (None, ["bundles/c"])
+
+
+def test_several_blobs_are_written_in_one_call(opened):
+    blobs = {"logs/small": b"text", "logs/large": random.Random(1).randbytes(100_000)}
+    opened().put_all(blobs)
+    assert {key: opened().get(key) for key in blobs} == blobs
 
 
 def test_blobs_that_are_written_together_are_all_kept(opened):
