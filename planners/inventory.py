@@ -40,6 +40,11 @@ def live(record: Record, world: World) -> Live:
     return Live(main, payload, tuple(leftovers))
 
 
+def is_active(found: Observed) -> bool:
+    """Whether this is a run whose scripts may still be running."""
+    return found.kind == "run" and any(rank.active for rank in found.ranks)
+
+
 def blind(record: Record, world: World) -> str | None:
     """Why nothing can be said of a record, if an infra that could hold its objects was not read."""
     if not world.unknown or (record.finished and not record.pending):
@@ -52,6 +57,7 @@ def blind(record: Record, world: World) -> str | None:
 def refreshed(records: Mapping[str, Record], world: World, now: float) -> dict[str, Record]:
     """Every record as of this look. Commands that only read use it too, and simply do not store the result."""
     fresh = {a: each if blind(each, world) else _refreshed(each, world, now) for a, each in records.items()}
+    fresh |= _without_ended_stops(fresh, world)
     parts = members.by_whole(fresh)
     for address, record in fresh.items():
         if isinstance(record.spec, Service) and not blind(record, world):
@@ -62,6 +68,16 @@ def refreshed(records: Mapping[str, Record], world: World, now: float) -> dict[s
         elif record.run and record.composite:
             fresh[address] = groups.gathered(record, members.own(record, parts), now)
     return fresh
+
+
+def _without_ended_stops(records: Mapping[str, Record], world: World) -> dict[str, Record]:
+    """The records that wait for a run to stop, without the runs that have."""
+    waiting = [record for record in records.values() if record.stopping and not blind(record, world)]
+    active = {found.id for _, found in world.marked() if is_active(found)} if waiting else set()
+    return {
+        record.address: replace(record, stopping={id_: stop for id_, stop in record.stopping.items() if id_ in active})
+        for record in waiting
+    }
 
 
 def _refreshed(record: Record, world: World, now: float) -> Record:
@@ -76,6 +92,8 @@ def _refreshed(record: Record, world: World, now: float) -> Record:
     if record.run and (late := _succeeded_after_all(record, world)):
         record = jobs.with_run(record, recoveries=max(record.run.recoveries - 1, 0))
         found, record = late, replace(record, attempt=record.attempt - 1, at=Offer(late.infra, hourly=0))
+    if found and isinstance(record.spec, Job) and _was_aborted_by_hand(found):
+        return jobs.cancel(record, "cancelled by hand while state could not be written")
     if isinstance(record.spec, Job):
         return jobs.advance(record, found, now)
     # Off though it was started, even if no process lived to record that: it has been idle.
@@ -94,6 +112,12 @@ def _refreshed(record: Record, world: World, now: float) -> Record:
     ):
         return started(record, "a node was replaced, so its setup runs again")
     return record
+
+
+def _was_aborted_by_hand(run: Observed) -> bool:
+    """Ranks abort when a peer fails. If none failed, a `cancel` that could not store its intent has aborted them."""
+    results = {rank.progress for rank in run.ranks if (rank.progress, rank.code) != (Progress.EXITED, 0)}
+    return results == {Progress.ABORTED}
 
 
 def _succeeded_after_all(record: Record, world: World) -> Observed | None:

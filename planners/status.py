@@ -29,6 +29,8 @@ def status_of(record: Record, world: World) -> tuple[str, str]:
     status = recorded_status(record)
     if reason := blind(record, world):
         return status if record.run else "UNKNOWN", reason
+    if record.stopping:
+        return status, _with_stopping(record.detail)
     if record.run or status in ("DELETING", "PENDING"):
         return status, record.detail
     objects = live(record, world)
@@ -47,6 +49,10 @@ def status_of(record: Record, world: World) -> tuple[str, str]:
             if rank.code or rank.progress is Progress.INTERRUPTED:
                 return "DEGRADED", f"its run {f'exited with {rank.code}' if rank.code else 'was interrupted'}"
     return status, record.detail or objects.main.detail
+
+
+def _with_stopping(detail: str) -> str:
+    return "; ".join(filter(None, (detail, "stopping: it was sent SIGTERM, and has its grace period")))
 
 
 def row_of(record: Record, world: World, members: Sequence[Record] = ()) -> dict[str, Any]:
@@ -68,6 +74,8 @@ def row_of(record: Record, world: World, members: Sequence[Record] = ()) -> dict
     elif found and spec.noun == "volume":
         row["used_by"] = sorted({mark.address for mark in world.users.get(found.id, ())})
     if record.composite:
+        if any(member.stopping for member in members):
+            row["detail"] = _with_stopping(detail)
         row["infra"] = ", ".join(sorted({each.at.infra for each in members if each.at})) or None
     if isinstance(spec, Service):
         replicas = [_replica(each, world) for each in members if not each.finished]

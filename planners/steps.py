@@ -3,11 +3,13 @@
 State says what was approved, so `apply`, `reconcile` and a run after a crash all ask this same question.
 """
 
+from collections.abc import Sequence
+
 from msgspec.structs import replace
 
 from skyops.planners import failover, floating, jobs, lowering, packing
 from skyops.planners.caps import turn
-from skyops.planners.inventory import Live, blind, live
+from skyops.planners.inventory import Live, blind, is_active, live
 from skyops.planners.wave import Moment, Step, Wave
 from skyops.planners.wholes import Wholes
 from skyops.specs.model.infra import Disk, Observed, Phase, Progress, World
@@ -16,13 +18,16 @@ from skyops.specs.model.state import JobStatus, Record, State
 
 _LONGEST_PAUSE = 60  # seconds between the launches of a job that keeps failing; it grows by one with each
 _START_WATCHED = 60  # seconds for which a job that is coming up is watched, in case that it cannot
+_RECENT_STOP = 45  # seconds; a run with the default grace period has ended by then
+_PROMPT_STOP = 5  # seconds; most runs end on their signal, and launches wait this long for what that frees
 
 
 def next_wave(state: State, world: World, moment: Moment) -> Wave:
     """`state` is refreshed from `world`.
 
-    Records that move on with no call go first, as that may free others. Then deletions, which free quota and stop
-    costs. Launches come last. A record's intent goes with the wave that has its step.
+    Records that move on with no call go first, as that may free others. Then stops, so that no slow call delays a
+    signal. Then deletions, which free quota and stop costs. Launches come last. A record's intent goes with the wave
+    that has its step.
     """
     decider = _Decider(state, world, moment)
     for record in sorted(state.records.values(), key=turn):
@@ -32,8 +37,13 @@ def next_wave(state: State, world: World, moment: Moment) -> Wave:
     steps, calling = wave.steps, {step.address for step in wave.steps}
     if wave.records.keys() - calling:
         wave.steps = []
-    elif any(step.verb == "delete" for step in steps):
-        wave.steps = [step for step in steps if step.verb == "delete"]
+    elif stops := [step for step in steps if step.verb == "stop"]:
+        wave.steps = stops
+    elif deletes := [step for step in steps if step.verb == "delete"]:
+        wave.steps = deletes
+    elif decider.delete_is_near:
+        wave.steps = []
+        wave.settling |= calling
     for address in calling - {step.address for step in wave.steps}:
         wave.records.pop(address, None)
     return wave
@@ -54,6 +64,7 @@ class _Decider(Wholes):
         self.doomed = self.going | {
             found.id for record in leaving for found in world.by_uid.get(record.uid, ()) if found.kind == "group"
         }
+        self.delete_is_near = False
         self.outlives = {target for record in leaving for target in references(record.spec)}
 
     def decide(self, record: Record) -> None:
@@ -105,17 +116,65 @@ class _Decider(Wholes):
     def clear(self, record: Record, leftovers: tuple[Observed, ...]) -> None:
         relaunches = not (record.leaving or record.launched or record.finished) and record.power == "on"
         relaunches &= not (record.run and record.run.status is JobStatus.CANCELLING)
-        if relaunches and any(rank.active for found in leftovers for rank in found.ranks) and self.holds(record):
+        running = any(rank.active for found in leftovers for rank in found.ranks)
+        if relaunches and running and not record.stopping and self.holds(record):
             return
-        if record.pending == "delete" and record.address in self.outlives:
+        # A cluster serves what depends on it until that is gone. A job serves nothing, so it is signalled at once.
+        still_needed = record.pending == "delete" and record.address in self.outlives
+        if still_needed and not record.run:
+            return
+        if self.stop_runs(record, leftovers) or still_needed:
             return
         free = [found for found in leftovers if found.id not in self.world.users]
         if not free:
-            self.put(replace(record, detail=f"in use by {self.world.users[leftovers[0].id][0].address}"))
+            self.wait_for_users(record, leftovers[0])
         for found in free:
-            abandoned = not self.doomed.isdisjoint(found.uses)
-            if not self.take(Step(record.address, "delete", replace(found, abandoned=abandoned))):
+            if found.id in self.moment.postponed:
+                self.wave.settling.add(record.address)
+            elif not self.take(Step(record.address, "delete", self.with_abandoned(found))):
                 self.wave.unconfirmed[record.address] = found.infra, f"{found.id} is still there after it was deleted"
+
+    def with_abandoned(self, found: Observed) -> Observed:
+        return replace(found, abandoned=not self.doomed.isdisjoint(found.uses))
+
+    def wait_for_users(self, record: Record, used: Observed) -> None:
+        users = self.world.users[used.id]
+        self.put(replace(record, detail=f"in use by {users[0].address}"))
+        user_records = (self.state.records.get(mark.address) for mark in users)
+        if any(user and user.stopping for user in user_records):
+            self.wave.stopping.add(record.address)
+
+    def stop_runs(self, record: Record, objects: Sequence[Observed]) -> bool:
+        """Signal the active runs among these objects. True until each has ended or has outlived its deadline."""
+        waiting = False
+        for run in objects:
+            if not is_active(run) or run.phase is Phase.DELETING:
+                continue
+            stop = record.stopping.get(run.id)
+            if stop is None:
+                # A stop that was tried in this pass and left no deadline has failed, or found nothing to wait for.
+                waiting |= self.take(Step(record.address, "stop", self.with_abandoned(run)))
+            elif self.moment.now < stop.deadline:
+                waiting = True
+                self.wave.stopping.add(record.address)
+                age = abs(self.moment.now - stop.since)  # another machine's clock may have set `since`
+                self.delete_is_near |= age < _PROMPT_STOP
+                if age < _RECENT_STOP:
+                    self.wave.stopping_soon.add(record.address)
+                    self.wave.freeing.add(run.infra)
+        return waiting
+
+    def runs_losing_nodes(self, cluster: Record, group: Observed) -> list[Observed]:
+        """All runs on a cluster that is being stopped, or the jobs on the nodes that a smaller cluster gives up."""
+        uids = dict.fromkeys(mark.uid for mark in self.world.users.get(group.id, ()))
+        runs = [found for uid in uids for found in self.world.by_uid[uid] if group.id in found.uses]
+        if cluster.power != "on":
+            return runs
+        return [
+            run
+            for run in runs
+            if run.mark and run.mark.uid != cluster.uid and run.mark.node + len(run.ranks) > cluster.task.num_nodes
+        ]
 
     def remark(self, record: Record, objects: Live) -> bool:
         """Let objects go, or give them the record's address and owner. True while that is not done."""
@@ -144,6 +203,8 @@ class _Decider(Wholes):
         if disks is None or (unstarted and self.holds(record)) or (asked and self.stuck(record, objects.main)):
             return
         if on and self.capped(record):
+            return
+        if objects.main and self.stop_runs(record, self.runs_losing_nodes(record, objects.main)):
             return
         record = failover.placed(record, self.moment.now)
         if not self.converge(

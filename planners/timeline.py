@@ -35,7 +35,7 @@ class Lane(NamedTuple):
 def lanes(events: Iterable[Event], records: Mapping[str, Record], since: float, now: float) -> list[Lane]:
     """Of the jobs that did anything since then, with all their runs, the earliest first. Events are oldest first."""
     jobs = {record.uid: record for address, record in records.items() if address.startswith("job/")}
-    events = [each for each in events if each.address.startswith("job/")]
+    events = [each for each in events if each.address.startswith("job/") and each.type != "warning"]
     addresses = {each.uid: each.address for each in events} | {uid: each.address for uid, each in jobs.items()}
     told: dict[str, list[Event]] = {}
     for event in events:

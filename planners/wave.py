@@ -12,8 +12,8 @@ from skyops.specs.model.state import Record
 @dataclass(frozen=True)
 class Step:
     address: str
-    verb: Literal["ensure", "delete", "mark"]
-    found: Observed | None = None  # to delete or mark; with `want`, what fails and is to leave its logs
+    verb: Literal["ensure", "stop", "delete", "mark"]
+    found: Observed | None = None  # to stop, delete or mark; with `want`, what fails and is to leave its logs
     mark: Mark | None = None
     want: Primitive | None = None  # to ensure
     at: Offer | None = None
@@ -44,6 +44,9 @@ class Wave:
     failing: set[str] = field(default_factory=set)  # jobs with a failed rank, within their grace
     unconfirmed: dict[str, tuple[str, str]] = field(default_factory=dict)  # asked for, and not seen: place, failure
     setting_up: set[str] = field(default_factory=set)  # clusters whose nodes are coming, or in their setup
+    stopping: set[str] = field(default_factory=set)  # wait for a run's grace period, which can be hours
+    stopping_soon: set[str] = field(default_factory=set)  # those of them whose run was signalled only just now
+    freeing: set[str] = field(default_factory=set)  # places where such a run is about to free its capacity
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,7 @@ class Moment:
     skip: Collection[str] = ()  # addresses that failed
     resting: Collection[str] = ()  # found no capacity, and do not ask again yet
     done: Collection[tuple[str, ...]] = ()  # keys of the steps taken in this pass
+    postponed: Collection[str] = ()  # ids of ended runs that are not deleted yet, so that their logs get another try
 
 
 def secrets_message(names: Collection[str]) -> str:

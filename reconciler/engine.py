@@ -18,18 +18,21 @@ from skyops.planners.steps import next_wave
 from skyops.planners.wave import Moment, Step, Wave
 from skyops.reconciler.executor import Result, execute
 from skyops.reconciler.fleet import explain, retrying
+from skyops.reconciler.log_retries import LogRetries
 from skyops.reconciler.state.ledger import Ledger
+from skyops.reconciler.stopping import stop_run
 from skyops.reconciler.workspace import Workspace
 from skyops.specs.model.errors import NoCapacity, QuotaExceeded, SkyopsError
 from skyops.specs.model.infra import Launch, Observed, Phase, Primitive, Rollout, Run, World
 from skyops.specs.model.spec import whole_of
-from skyops.specs.model.state import Record, State
+from skyops.specs.model.state import Event, Record, State, Stop
 
 T = TypeVar("T")
 
 PARALLELISM = 10
 _LONGEST_REST = 30.0
 _LONGEST_POLL = 2.0
+_STOP_POLL = 0.2  # while a run that was signalled just now may end at any moment
 _OUTAGE = 300.0  # seconds without a read after which `--wait` gives up
 
 
@@ -56,6 +59,8 @@ class Engine:
         self._read_at = time.monotonic()
         self._launched: set[str] = set()
         self._asked: dict[tuple[str, str], float] = {}  # when each thing that is unconfirmed first was
+        self._log_retries = LogRetries()
+        self._warned: set[tuple[str, str]] = set()
 
     def run_pass(self, ledger: Ledger, world: World | None = None) -> None:
         done: set[tuple[str, ...]] = set()
@@ -86,7 +91,7 @@ class Engine:
                 finally:
                     asked = {step.address: ledger.state.records[step.address] for step in wave.steps if step.want}
                     ledger.put({address: awaited_anew(each, time.time()) for address, each in asked.items()})
-                    ledger.put({each.step.address: r for each in results if (r := self._fold(ledger.state, each))})
+                    self._record_results(ledger, results, done)
                 world = None
         finally:
             ledger.save()
@@ -113,12 +118,12 @@ class Engine:
         else:
             self.state = state
 
-    def settle(self, clusters: Collection[str] = ()) -> None:
-        """Until nothing is about to move on by itself, and the given clusters are through their setup.
+    def settle(self, awaited: Collection[str] = ()) -> None:
+        """Until nothing is about to move on by itself, and what is awaited is through its setup or grace period.
 
-        So are those that a job waits for: by the next reconcile they could have autostopped.
+        So are the clusters that a job waits for: by the next reconcile they could have autostopped.
         """
-        self._until(lambda: self.unsettled(clusters))
+        self._until(lambda: self.unsettled(awaited))
 
     def wait(self, awaited: Collection[str]) -> None:
         """Until none of these jobs can get any further."""
@@ -129,7 +134,9 @@ class Engine:
             going -= self.wave.gated.keys()
             under_way = going | self.unsettled(records)
             pending = [a for a in awaited if a in records and not records[a].finished and a not in stuck]
-            return under_way if any(self._reaches(address, under_way) for address in pending) else self.unsettled(())
+            if any(self._reaches(address, under_way) for address in pending):
+                return under_way
+            return self.unsettled(awaited)
 
         self._until(moving, _OUTAGE)
 
@@ -146,22 +153,26 @@ class Engine:
             address = self.wave.gated[address]
         return address in under_way
 
-    def unsettled(self, clusters: Collection[str] = ()) -> set[str]:
+    def unsettled(self, awaited: Collection[str] = ()) -> set[str]:
         wave = self.wave
         # The failure of an attempt that this command launched is for the next one, or a crash loop would never return.
         busy = wave.settling | wave.unconfirmed.keys() | (wave.failing - self._launched)
-        return (busy | wave.setting_up.intersection({*clusters, *wave.gated.values()})) - self.failures.keys()
+        busy |= wave.setting_up.intersection({*awaited, *wave.gated.values()})
+        # A grace period can be hours, so only a command that concerns the run waits for all of it.
+        busy |= {address for address in wave.stopping if address in awaited or whole_of(address) in awaited}
+        if not self._by_hand:
+            busy |= wave.stopping_soon
+        return busy - self.failures.keys()
 
     def _until(self, busy: Callable[[], set[str]], patience: float = 0) -> None:
         pause = 0.05
         while addresses := busy():
             records, serial = self.state.records, self.state.serial
-            self.workspace.listener.busy(
-                {a: recorded_status(records[a]).lower() for a in sorted(addresses) if a in records}
-            )
+            self.workspace.listener.busy({a: _activity(records[a]) for a in sorted(addresses) if a in records})
             time.sleep(pause)
             self.step(float("inf"), patience)
-            pause = 0.1 if self.state.serial != serial else min(pause * 1.3, _LONGEST_POLL)
+            longest = _STOP_POLL if self.wave.stopping_soon else _LONGEST_POLL
+            pause = 0.1 if self.state.serial != serial else min(pause * 1.3, longest)
         self.workspace.listener.busy({})
 
     def _decide(self, state: State, world: World, done: Collection[tuple[str, ...]]) -> Wave:
@@ -181,6 +192,7 @@ class Engine:
             self.failures.keys() | paused,
             self._resting,
             done,
+            self._log_retries.postponed(),
         )
         self.wave = wave = next_wave(state, world, moment)
         self.failures |= wave.failures
@@ -189,40 +201,90 @@ class Engine:
                 self.failures[address] = f"{why}; the next run tries again"
         return wave
 
-    def _call(self, ledger: Ledger, step: Step) -> Observed | None:
-        workspace = self.workspace
-
-        def fenced(call: Callable[[], T]) -> T:
-            """Each try is checked: the lock can be lost in the pause before it."""
-
-            def once() -> T:
-                ledger.check()
-                return call()
-
-            return retrying(once)
-
-        if step.want and step.at:
-            run = _run_in(step.want)
-            secrets = {name: workspace.secret(step.address, name) or "" for name in (run.task.secrets if run else ())}
-            launch = Launch(workspace.archive.bundle, secrets, workspace.fleet.access() if run and run.buckets else {})
-            if step.found:
-                fenced(partial(workspace.archive.keep_logs, workspace.fleet[step.at.infra], step.found))
-            return fenced(partial(workspace.fleet[step.at.infra].ensure, step.want, step.at, launch))
+    def _call(self, ledger: Ledger, step: Step) -> Result:
+        if step.want:
+            return self._ensure(ledger, step)
         assert step.found
-        applier = workspace.fleet[step.found.infra]
+        applier = self.workspace.fleet[step.found.infra]
         if step.verb == "mark":
-            fenced(partial(applier.mark, step.found, step.mark))
-            return None
-        if step.found.kind == "run" and step.found.phase is not Phase.DELETING:
-            fenced(partial(workspace.archive.keep_logs, applier, step.found))
-        fenced(partial(applier.delete, step.found))
-        return None
+            _fenced(ledger, partial(applier.mark, step.found, step.mark))
+            return Result(step)
+        if step.verb == "stop":
+            return self._stop(ledger, step, step.found)
+        return self._delete(ledger, step, step.found)
 
-    def _fold(self, state: State, result: Result) -> Record | None:
+    def _ensure(self, ledger: Ledger, step: Step) -> Result:
+        assert step.want
+        assert step.at
+        workspace, run = self.workspace, _run_in(step.want)
+        secrets = {name: workspace.secret(step.address, name) or "" for name in (run.task.secrets if run else ())}
+        launch = Launch(workspace.archive.bundle, secrets, workspace.fleet.access() if run and run.buckets else {})
+        warnings = self._keep_logs(ledger, step.found)[0] if step.found else []
+        found = _fenced(ledger, partial(workspace.fleet[step.at.infra].ensure, step.want, step.at, launch))
+        return Result(step, found, warnings=warnings)
+
+    def _stop(self, ledger: Ledger, step: Step, run: Observed) -> Result:
+        """A failure is only a warning: the delete that follows ends the run too."""
+        try:
+            seconds = _fenced(ledger, partial(stop_run, self.workspace.fleet[run.infra], run))
+        except Exception as failure:
+            if _lost_lease(failure):
+                raise
+            warning = f"It could not be signalled, and may lose its grace period: {explain(failure)}"
+            return Result(step, warnings=[warning])
+        return Result(step, stop_seconds=seconds)
+
+    def _delete(self, ledger: Ledger, step: Step, found: Observed) -> Result:
+        warnings: Sequence[str] = ()
+        if found.kind == "run" and found.phase is not Phase.DELETING:
+            warnings, failure = self._keep_logs(ledger, found)
+            if failure and self._log_retries.postpone(ledger.state.records[step.address], found, failure):
+                return Result(step, postponed=True)
+        _fenced(ledger, partial(self.workspace.fleet[found.infra].delete, found))
+        return Result(step, warnings=warnings)
+
+    def _keep_logs(self, ledger: Ledger, run: Observed) -> tuple[Sequence[str], Exception | None]:
+        """The warnings, and the failure if there was one. It is not raised, as no log may keep a job alive."""
+        try:
+            keep = partial(self.workspace.archive.keep_logs, self.workspace.fleet[run.infra], run)
+            return _fenced(ledger, keep) or (), None
+        except Exception as failure:
+            if _lost_lease(failure):
+                raise
+            return [f"Its log could not be kept, and is lost: {explain(failure)}"], failure
+
+    def _record_results(self, ledger: Ledger, results: Sequence[Result], done: set[tuple[str, ...]]) -> None:
+        changed: dict[str, Record] = {}
+        for result in results:
+            step = result.step
+            record = changed.get(step.address) or ledger.state.records[step.address]
+            for warning in result.warnings:
+                self._warn(ledger, record, warning)
+            if result.postponed:
+                done.discard(step.key)
+            elif isinstance(result.failure, NoCapacity) and step.at and step.at.infra in self.wave.freeing:
+                # Failing over now would pass up capacity that is about to be free. The delete ends this rest.
+                self._resting.add(step.address)
+                self._rested_at = time.monotonic()
+                done.discard(step.key)
+                pending = None if record.run else record.pending
+                changed[step.address] = replace(record, pending=pending, detail="waiting for a run that is stopping")
+            elif folded := self._fold(record, result):
+                changed[step.address] = folded
+        ledger.put(changed)
+
+    def _warn(self, ledger: Ledger, record: Record, warning: str) -> None:
+        if (record.uid, warning) not in self._warned:
+            self._warned.add((record.uid, warning))
+            self.workspace.listener.notice(f"Warning: {record.address}: {warning}")
+            ledger.note(Event(time.time(), record.address, "warning", warning, record.uid))
+
+    def _fold(self, record: Record, result: Result) -> Record | None:
         step, failure, now = result.step, result.failure, time.time()
-        record = state.records[step.address]
-        if isinstance(failure, SkyopsError) and failure.problems[0].code == "lease_lost":
+        if failure and _lost_lease(failure):
             raise failure
+        if step.found and result.stop_seconds > 0:
+            return replace(record, stopping=record.stopping | {step.found.id: Stop(now, now + result.stop_seconds)})
         if failure is None:
             # What a refused launch leaves held no capacity, and to ask again for its sake would never end.
             tidying = record.refused or step.address in self._resting or (step.found and step.found.kind == "disk")
@@ -261,8 +323,26 @@ class Engine:
         return record if record.finished else replace(record, detail=why)
 
     def _show(self, flying: Sequence[Step]) -> None:
-        verbs = {"ensure": "launching", "delete": "deleting", "mark": "marking"}
+        verbs = {"ensure": "launching", "stop": "stopping", "delete": "deleting", "mark": "marking"}
         self.workspace.listener.busy({step.address: verbs[step.verb] for step in flying})
+
+
+def _fenced(ledger: Ledger, call: Callable[[], T]) -> T:
+    """Each try is checked: the lock can be lost in the pause before it."""
+
+    def once() -> T:
+        ledger.check()
+        return call()
+
+    return retrying(once)
+
+
+def _lost_lease(failure: Exception) -> bool:
+    return isinstance(failure, SkyopsError) and failure.problems[0].code == "lease_lost"
+
+
+def _activity(record: Record) -> str:
+    return "stopping" if record.stopping else recorded_status(record).lower()
 
 
 def _run_in(want: Primitive | None) -> Run | None:

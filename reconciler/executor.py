@@ -18,13 +18,16 @@ _WAKE = 0.2  # a signal that the kernel gives to another thread does not wake th
 @dataclass(frozen=True)
 class Result:
     step: Step
-    found: Observed | None = None
+    found: Observed | None = None  # what `ensure` returned
+    stop_seconds: float = 0  # what `stop` returned
+    postponed: bool = False  # a `delete` that waits for another try at the logs
+    warnings: Sequence[str] = ()
     failure: Exception | None = None
 
 
 def execute(
     steps: Sequence[Step],
-    call: Callable[[Step], Observed | None],
+    call: Callable[[Step], Result],
     parallelism: int,
     results: list[Result],
     show: Callable[[Sequence[Step]], None],
@@ -40,7 +43,7 @@ def execute(
     def work() -> None:
         while step := given.get():
             try:
-                done.put(Result(step, call(step)))
+                done.put(call(step))
             except Exception as failure:  # noqa: BLE001  (it becomes the outcome of this one step)
                 done.put(Result(step, failure=failure))
 

@@ -1,21 +1,25 @@
 """Operating on what was applied. Each changes a record and lets the engine follow, so none of them makes drift."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
 
 from msgspec.structs import replace
 
 from skyops.planners import jobs
 from skyops.planners.drift import Drift, drift_of, healed
-from skyops.planners.inventory import blind, live, started
+from skyops.planners.inventory import blind, is_active, live, started
 from skyops.planners.lowering import environment
 from skyops.planners.status import status_of
 from skyops.reconciler.engine import Engine
+from skyops.reconciler.fleet import explain, retrying
 from skyops.reconciler.outcomes import Outcome, outcomes
 from skyops.reconciler.state.archive import bundles_of
+from skyops.reconciler.stopping import abort_run, stop_run
 from skyops.reconciler.suspension import refuse_if_suspended
 from skyops.reconciler.workspace import Workspace, record_of
-from skyops.specs.model.errors import Problem, SkyopsError, error
-from skyops.specs.model.infra import Phase, World
+from skyops.specs.model.errors import Problem, ProviderError, SkyopsError, error
+from skyops.specs.model.infra import Applier, Observed, Phase, World
 from skyops.specs.model.spec import whole_of
 from skyops.specs.model.state import JobStatus, Record
 
@@ -106,7 +110,47 @@ def cancel(workspace: Workspace, address: str) -> Record:
             raise error("wrong_status", f"{record.address} has already ended as {record.run.status}.")
         return replace(jobs.cancel(record, "cancelled by hand"), pending=None)
 
-    return _operate(workspace, "cancel", address, "job", change)
+    try:
+        return _operate(workspace, "cancel", address, "job", change)
+    except OSError as failure:
+        _cancel_on_nodes(workspace, address, failure)
+        raise
+    except SkyopsError as failure:
+        if failure.problems[0].code == "state_unreachable":
+            _cancel_on_nodes(workspace, address, failure)
+        raise
+
+
+def _cancel_on_nodes(workspace: Workspace, address: str, failure: Exception) -> None:
+    """A full disk or a refused push must not keep a job alive. If it has a run, this raises what became of that.
+
+    This needs no lock: it signals only runs that exist already, and changes no object.
+    """
+    state, world = workspace.read()
+    job = record_of(state, address, "job")
+    records = [record for record in state.records.values() if job.address in (record.address, whole_of(record.address))]
+    uids = [uid for record in records for uid in (record.uid, *record.retired)]
+    active = [found for uid in uids for found in world.by_uid.get(uid, ()) if is_active(found)]
+    if not active:
+        return
+    again = f"run `skyops cancel {job.address}` again once state can be written"
+    aborted = [_abort(workspace.fleet[run.infra], run) for run in active]
+    if all(aborted):
+        outcome = f"It was told to stop all the same, and will not restart. To delete its nodes, {again}."
+    else:
+        outcome = f"It may still run, or be restarted as if it had been interrupted, so {again}."
+    message = f"State cannot be written: {explain(failure).rstrip('.')}. {outcome}"
+    raise SkyopsError(Problem("state_unreachable", message, address=job.address)) from failure
+
+
+def _abort(applier: Applier, run: Observed) -> bool:
+    """Whether the run's nodes will remember that it was cancelled. If they cannot, it gets a plain stop."""
+    with suppress(ProviderError):
+        if retrying(partial(abort_run, applier, run)):
+            return True
+    with suppress(ProviderError):
+        retrying(partial(stop_run, applier, run))
+    return False
 
 
 def retry(workspace: Workspace, address: str, *, wait: bool) -> Record:

@@ -24,7 +24,7 @@ class Progress(Listener):
         self._since: dict[tuple[str, str], float] = {}
 
     def event(self, event: Event) -> None:
-        if event.type != "approved":  # the plan has just said so
+        if event.type not in ("approved", "warning"):  # the plan or a notice has just said so
             colour = "red" if event.type.startswith("failed") else _COLOURS.get(event.type)
             detail = self._paint(f" ({event.message})") if event.message else ""
             self._print(f"{self._paint(event.address)}: {self._paint(event.type, colour)}{detail}")

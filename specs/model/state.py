@@ -56,6 +56,13 @@ class Version(Value, frozen=True):
     number: int
 
 
+class Stop(Value, frozen=True):
+    """A run was told to stop, and has its grace period."""
+
+    since: float
+    deadline: float  # a rank that is still active then is hung, and its run is deleted anyway
+
+
 class Record(Value, frozen=True):
     spec: Spec
     uid: str
@@ -88,6 +95,7 @@ class Record(Value, frozen=True):
     removed: bool = False  # a job whose file is gone
     foreign: str | None = None  # recovered from a mark that another spec made: the hash of that spec
     detail: str = ""
+    stopping: dict[str, Stop] = {}  # by the id of the run, for as long as it has an active rank
 
     @property
     def address(self) -> str:

@@ -1,6 +1,7 @@
 """A cloud in memory, on the simulation's clock. It does what it is asked, and notes each promise that this breaks."""
 
 import json
+import math
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -10,6 +11,7 @@ from skyops import Disk, Fatal, Mark, NoCapacity, NodeGroup, Observed, Phase, Pr
 ZONES = ("sim/east/a", "sim/east/b", "sim/west/a")
 LAG = 20  # seconds for which a listing may lack what is new
 BOOT = 3
+GRACE = 90  # seconds from a stop until a run that is still active counts as hung
 
 
 def script(label, seconds, code=0):
@@ -38,6 +40,8 @@ class Thing:
     used: bool = False  # a disk holds data
     want: Run | None = None
     cut: int | None = None  # the rank that was taken away
+    signalled: float | None = None  # when it was told to stop
+    handler: float = 0  # seconds that it then takes
 
     def ranks(self, now):
         if not (self.want and self.whole):
@@ -49,6 +53,8 @@ class Thing:
         else:
             rank = Rank(Progress.SETUP_FAILED if self.want.resident and code else Progress.EXITED, code, end)
         ranks = [rank if now >= end else Rank(Progress.SETUP if now < self.began + BOOT else Progress.RUNNING)]
+        if self.signalled is not None:
+            ranks = [Rank(Progress.INTERRUPTED if now >= self.signalled + self.handler else Progress.RUNNING)]
         ranks *= self.want.task.num_nodes
         if self.cut is not None:
             ranks[self.cut % len(ranks)] = Rank(Progress.INTERRUPTED)
@@ -68,6 +74,8 @@ class Cloud:
         self.broken = []  # (promise, how)
         self.condemned = set()  # the ids of disks whose deletion the user has asked for
         self.succeeded = set()  # the labels of tasks that a listing has shown to have succeeded
+        self.unreachable = set()  # the ids of runs for which a stop call has failed
+        self.clocks_agree = True  # a wrong clock can end a grace period early
 
     def all(self, kind=None):
         now = self.clock.now
@@ -118,6 +126,26 @@ class Cloud:
         if thing := self._find(found):
             thing.mark = mark
 
+    def stop_run(self, found):
+        thing, now = self._find(found), self.clock.now
+        if not (thing and thing.active(now)):
+            return 0
+        if self.chance.random() < 0.1:
+            raise Fatal("the node does not answer")
+        if thing.signalled is None:
+            thing.signalled, thing.handler = now, self.chance.choice([0, 0, 5, 25, 80, math.inf])
+        return max(thing.signalled + GRACE - now, 0)
+
+    def _check_grace(self, run):
+        """Called as skyops takes a run's nodes away."""
+        now = self.clock.now
+        if run.kind != "run" or not run.active(now) or run.id in self.unreachable:
+            return
+        if run.signalled is None:
+            self.broken.append(("grace", f"{run.id} lost its nodes with no signal"))
+        elif now < run.signalled + GRACE and self.clocks_agree:
+            self.broken.append(("grace", f"{run.id} lost its nodes within its grace period"))
+
     def delete(self, found):
         if not (thing := self._find(found)) or thing.gone:
             return
@@ -125,6 +153,7 @@ class Cloud:
             raise Fatal(f"{thing.id} is in use by {users[0].id}")
         if thing.kind == "disk" and thing.used and thing.id not in self.condemned:
             self.broken.append(("data", f"{thing.mark.address} was deleted unasked"))
+        self._check_grace(thing)
         self.remove(thing, self.chance.uniform(0, 10) * self.lagging)
 
     def remove(self, thing, seconds=0):
@@ -155,6 +184,8 @@ class Cloud:
         if want.on and not thing.on:
             thing.began = self.clock.now
         if not want.on:
+            for run in self._guests(thing) if thing.on else ():
+                self._check_grace(run)
             self._interrupt_guests(thing)
         autostop = want.resources.autostop
         thing.on, thing.idle = want.on, autostop and autostop.idle_minutes * 60

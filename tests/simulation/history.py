@@ -113,6 +113,7 @@ class History:
         skew = self.chance.choice([0] * 8 + [-3600, -40, 40, 3600])
         process, outer = Process(self, faults, skew), self.clock.process
         self.note(f"    its clock is off by {skew}") if skew else None
+        self.cloud.clocks_agree &= not skew
         workspace = process.workspace(self.team.desired())
         workspace.lock_timeout, workspace.listener, self.clock.process = lock_timeout, _Notes(self), process
         try:

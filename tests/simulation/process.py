@@ -12,6 +12,7 @@ from skyops.reconciler.state.lease import Lock
 from skyops.reconciler.state.opening import Patient
 from skyops.reconciler.state.presence import Presence
 from skyops.specs.loader import Loaded
+from skyops.specs.model.errors import ProviderError
 from tests.simulation.cloud import LAG, ZONES
 
 _BEFORE, _AFTER = (tuple(f"{when} {what}" for what in ("state", "read", "call")) for when in ("before", "after"))
@@ -177,6 +178,16 @@ class Applier:
 
     def delete(self, found):
         self._through("call", lambda: self._cloud.delete(found))
+
+    def stop_run(self, run):
+        try:
+            return self._through("call", lambda: self._cloud.stop_run(run))
+        except ProviderError:
+            self._cloud.unreachable.add(run.id)
+            raise
+
+    def shell(self, found, rank):
+        raise Fatal("these nodes have no shell")
 
     def log(self, run, rank, stream, offset):
         return b""

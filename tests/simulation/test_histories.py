@@ -96,6 +96,9 @@ SABOTAGE = {  # the promise, a seed that shows it, and the edit
     "a failed read is empty": ("leak", 19, inventory.blind, "if not world.unknown or", "if True or"),
     "a removed file deletes data": ("data", 458, guards._protected, "if asked or", "if True or"),
     "a removed job leaves no record": ("rerun", 275, admission._leaving, "record.run is not None and", "False and"),
+    "a run is deleted with no signal": ("grace", 0, _Decider.clear, "self.stop_runs(record, leftovers)", "False"),
+    "a grace period is cut short": ("grace", 0, _Decider.stop_runs, "self.moment.now < stop.deadline", "False"),
+    "a cluster goes off under its runs": ("grace", 0, _Decider.runs_losing_nodes, "return runs\n", "return []\n"),
     "a change is never done": ("unsettled", 0, _Decider.job, "replace(record, pending=None)", "record"),
 }
 

@@ -65,9 +65,11 @@ class ZonedApplier:
         self.call("delete", found.mark, found.infra, lambda local: local.delete(found))
 
     def log(self, run, rank, stream, offset):
+        self.fault("log", run.mark.address)
         return self.zones[run.infra].log(run, rank, stream, offset)
 
     def shell(self, found, rank):
+        self.fault("shell", found.mark.address)
         return self.zones[found.infra].shell(found, rank)
 
     def call(self, verb, mark, zone, act):
