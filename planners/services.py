@@ -15,7 +15,7 @@ from skyops.specs.model.spec import Member, Service, one_replica
 from skyops.specs.model.state import JobRun, JobStatus, Record, Version
 
 _LONGEST_PAUSE = 300  # seconds before a replica that keeps ending is replaced
-_PORT_TAKEN = 98  # as templates/node/probe.sh.j2 ends such a replica
+_PORT_TAKEN = 98  # as appliers/node/supervisor.sh ends such a replica
 
 
 def target(record: Record) -> Version:

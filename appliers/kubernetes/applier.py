@@ -2,20 +2,22 @@
 
 import re
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from msgspec.structs import replace
 
-from skyops.appliers.kubernetes import access, claims, clusters, deployments, gpus, jobs, manifests, marks
+from skyops.appliers.kubernetes import access, claims, clusters, deployments, gpus, jobs, manifests, marks, pod_logs
 from skyops.appliers.kubernetes.api import Api, read_contexts
 from skyops.appliers.kubernetes.gang import Gang, is_up
 from skyops.appliers.kubernetes.guests import Guests
 from skyops.appliers.kubernetes.nodes import Nodes, Shape
 from skyops.appliers.kubernetes.shell import PodShell
-from skyops.appliers.shared import identity
+from skyops.appliers.shared import identity, runs
+from skyops.appliers.shared.ranks import stop_all
 from skyops.specs.model.errors import Fatal, NoCapacity, ProviderError, Transient, did_you_mean
 from skyops.specs.model.infra import (
+    STREAMS,
     Capabilities,
     Disk,
     Finding,
@@ -74,7 +76,7 @@ class KubernetesApplier:
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
         self._settings = settings
-        self._logs: tuple[Observed, int, dict[Stream, bytes]] | None = None
+        self._pod_logs: dict[tuple[str, int], tuple[Observed, dict[Stream, bytes]]] = {}  # by the run's id and rank
 
     @cached_property
     def _apis(self) -> dict[str, Api]:
@@ -152,6 +154,7 @@ class KubernetesApplier:
         return replace(offer, rolls=need.task.service is not None and need.task.num_nodes == 1)
 
     def observe(self, owner: Owner) -> list[Observed]:
+        self._pod_logs = {}
         selector, found = f"{marks.OWNER}={identity.owner_key(owner)}", list[Observed]()
         for api in self._apis.values():
             gangs = Gang.all(api, selector)
@@ -219,21 +222,39 @@ class KubernetesApplier:
             gang.tell(jobs.RELEASE)
         gang.remove(identity.id_of(found.mark, found.kind))
 
-    def log(self, run: Observed, rank: int, stream: Stream, offset: int) -> bytes:
-        # The API gives a log only whole, so it is fetched once for each look.
-        if (cached := self._logs) and cached[0] is run and cached[1] == rank:
-            return cached[2][stream][offset:]
+    def stop_run(self, run: Observed) -> float:
         gang = self._gang(run)
         if gang.anchor:
-            return Guests(Gang.of(gang.api, _host(gang))).log(gang.anchor, rank, stream, offset)
+            return Guests(Gang.of(gang.api, _host(gang))).stop(gang.anchor)
+        return stop_all([partial(jobs.stop_rank, gang.api, pod) for pod in gang.pods if is_up(pod)])
+
+    def log(self, run: Observed, rank: int, stream: Stream, offset: int) -> bytes:
+        if (streams := self._known_streams(run, rank)) is None:
+            gang = self._gang(run)
+            if gang.anchor:
+                return Guests(Gang.of(gang.api, _host(gang))).log(gang.anchor, rank, stream, offset)
+            streams = self._fetch_streams(gang, run, rank)
+        return streams[stream][offset : offset + runs.LOG_CHUNK]
+
+    def log_sizes(self, run: Observed, rank: int) -> dict[Stream, int]:
+        gang = self._gang(run)
+        if gang.anchor:
+            return Guests(Gang.of(gang.api, _host(gang))).log_sizes(gang.anchor, rank)
+        return {stream: len(log) for stream, log in self._fetch_streams(gang, run, rank).items()}
+
+    def _known_streams(self, run: Observed, rank: int) -> dict[Stream, bytes] | None:
+        fetched_for, streams = self._pod_logs.get((run.id, rank), (None, None))
+        return streams if fetched_for is run else None
+
+    def _fetch_streams(self, gang: Gang, run: Observed, rank: int) -> dict[Stream, bytes]:
+        """The API gives a pod's log only whole, so it is kept for the reads that follow."""
         if gang.deployment:
-            streams = deployments.streams(gang, run, rank)
+            log = deployments.replica_log(gang, run, rank)
         else:
-            streams = jobs.streams(gang.api, marks.name(pod)) if (pod := gang.pod(rank)) else None
-        if not streams:
-            return b""
-        self._logs = run, rank, streams
-        return streams[stream][offset:]
+            log = pod_logs.read(gang.api, marks.name(pod)) if (pod := gang.pod(rank)) else None
+        streams = log.streams if log else dict.fromkeys(STREAMS, b"")
+        self._pod_logs[run.id, rank] = run, streams
+        return streams
 
     def shell(self, found: Observed, rank: int) -> Shell:
         gang = self._gang(found)

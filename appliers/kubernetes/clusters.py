@@ -12,7 +12,7 @@ from typing import Any
 from skyops.appliers.kubernetes import manifests, marks
 from skyops.appliers.kubernetes.api import Object
 from skyops.appliers.kubernetes.gang import Gang, condition, is_up, state
-from skyops.appliers.kubernetes.manifests import CONTAINER, HOME, INTERRUPTED
+from skyops.appliers.kubernetes.manifests import CONTAINER, HOME
 from skyops.appliers.kubernetes.nodes import Shape
 from skyops.appliers.kubernetes.shell import PodShell
 from skyops.appliers.shared import runs
@@ -20,7 +20,6 @@ from skyops.specs.model.errors import Transient
 from skyops.specs.model.fields import plain
 from skyops.specs.model.infra import NodeGroup, Observed, Phase
 from skyops.specs.model.resources import joined_ports
-from skyops.templates import render
 
 ACTIVITY = f"{HOME}/activity"
 _RETRIES = 1000  # of a keeper that was killed
@@ -58,14 +57,7 @@ def ensure(gang: Gang, want: NodeGroup, shape: Shape, settings: Mapping[str, Any
 
 def _job(anchor: Object, want: NodeGroup, shape: Shape, settings: Mapping[str, Any]) -> Object:
     name = marks.name(anchor)
-    script = render(
-        "kubernetes/keep.sh",
-        name=name,
-        activity=ACTIVITY,
-        links=manifests.links(want),
-        interrupted=INTERRUPTED,
-        results=_RESULTS,
-    )
+    script = manifests.pod_script("keeper.sh", name, want, activity=ACTIVITY, had_results=_RESULTS)
     meta = marks.metadata(want.mark, "group", "cluster", want.resources.labels)
     template = manifests.pod_template(name, meta, want, shape, script, {"configMap": {"name": name}}, settings)
     meta = marks.noted(

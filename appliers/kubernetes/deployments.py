@@ -3,23 +3,24 @@
 Each version has its files in Secrets of its own, which stay until no pod of that version is left.
 """
 
+import time
 from collections.abc import Mapping
 from typing import Any
 
 from msgspec.structs import replace
 
-from skyops.appliers.kubernetes import jobs, manifests, marks
+from skyops.appliers.kubernetes import jobs, manifests, marks, pod_logs
 from skyops.appliers.kubernetes.api import Object
 from skyops.appliers.kubernetes.gang import Gang, condition, state, strayed
-from skyops.appliers.kubernetes.manifests import CONTAINER, FAILED, INTERRUPTED
+from skyops.appliers.kubernetes.manifests import CONTAINER
 from skyops.appliers.kubernetes.nodes import Shape
 from skyops.specs.model.errors import Fatal, Transient
-from skyops.specs.model.infra import Launch, NodeGroup, Observed, Phase, Progress, Rank, Rollout, Stream
+from skyops.specs.model.infra import Launch, NodeGroup, Observed, Phase, Progress, Rank, Rollout
 from skyops.specs.model.value import digest
-from skyops.templates import render
 
 KIND = "deployments"
 VERSION = "skyops/version"
+_LOG_TRIES = 5
 
 
 def ensure(gang: Gang, want: Rollout, shape: Shape, launch: Launch, settings: Mapping[str, Any]) -> None:
@@ -65,16 +66,8 @@ def _template(
     name: str, want: Rollout, group: NodeGroup, shape: Shape, parts: int, settings: Mapping[str, Any]
 ) -> Object:
     version = str(want.mark.attempt)
-    script = render(
-        "kubernetes/job.sh",
-        name=name,
-        count=1,
-        links=manifests.links(group),
-        direct=False,
-        peers={},
-        rolled=True,
-        failed=FAILED,
-        interrupted=INTERRUPTED,
+    script = manifests.pod_script(
+        "job.sh", name, group, node_count=1, is_replica=True, files_are_sent=False, group_names=[]
     )
     volume = {"projected": {"sources": [{"secret": {"name": f"{name}-{version}-{part}"}} for part in range(parts)]}}
     # Without the spec's hash, which a change of `replicas` alters: going back then finds the very same template.
@@ -188,10 +181,19 @@ def _failure(pod: Object) -> str | None:
     return cause and f"replica {marks.name(pod)} failed: {cause}"
 
 
-def streams(gang: Gang, seen: Observed, rank: int) -> dict[Stream, bytes] | None:
-    """Of a version that fails, only its own replicas; of one that is not ready again, the try that failed."""
+def replica_log(gang: Gang, seen: Observed, rank: int) -> pod_logs.PodLog | None:
+    """Of a version that fails, only its own replicas; of a replica that has failed, the try that did."""
     pod = next(iter(replicas(gang)[rank:]), None)
     if not pod or (seen.phase is Phase.UNWORKABLE and seen.mark and _version(pod) != str(seen.mark.attempt)):
         return None
-    previous = bool(_last_end(pod) and state(pod, "running") is not None and not condition(pod, "Ready"))
-    return jobs.streams(gang.api, marks.name(pod), previous=previous)
+    name = marks.name(pod)
+    if condition(pod, "Ready") or not _last_end(pod):
+        return pod_logs.read(gang.api, name)
+    # The container may restart at any moment, so the pod's status cannot say which of its two logs is the failed try's.
+    logs = []
+    for _ in range(_LOG_TRIES):
+        logs += [pod_logs.read(gang.api, name), pod_logs.read(gang.api, name, previous=True)]
+        if whole := next((log for log in logs if log.has_result), None):
+            return whole
+        time.sleep(0.3)
+    return max(logs, key=lambda log: sum(map(len, log.streams.values())))  # it was killed, as for want of memory

@@ -3,6 +3,8 @@
 import base64
 import io
 import tarfile
+from contextlib import suppress
+from functools import partial
 
 from skyops.appliers.kubernetes import marks
 from skyops.appliers.kubernetes.api import Object
@@ -11,8 +13,9 @@ from skyops.appliers.kubernetes.gang import Gang, is_over, is_up, state
 from skyops.appliers.kubernetes.manifests import CONTAINER, HOME
 from skyops.appliers.kubernetes.shell import PodShell
 from skyops.appliers.shared import runs
+from skyops.appliers.shared.ranks import in_parallel, stop_all
 from skyops.specs.model.errors import Transient
-from skyops.specs.model.infra import Launch, Observed, Phase, Progress, Rank, Run, Stream
+from skyops.specs.model.infra import STREAMS, Launch, Observed, Phase, Progress, Rank, Run, Stream
 
 
 class Guests:
@@ -38,9 +41,7 @@ class Guests:
             anchor = api.create("configmaps", {"apiVersion": "v1", "kind": "ConfigMap", "metadata": meta})
             if not (anchor := anchor or api.get("configmaps", name)):
                 raise Transient(f"the ConfigMap {name} was deleted meanwhile")
-        for rank in range(run.task.num_nodes):
-            if (pod := self._pod(anchor, rank)) and is_up(pod):
-                runs.start(PodShell(api, marks.name(pod)), run, self._seat(anchor, rank), launch)
+        in_parallel([partial(runs.start, shell, run, seat, launch) for shell, seat in self._reachable_ranks(anchor)])
         return marks.note(api, "configmaps", anchor, whole=True)
 
     def observed(self, anchor: Object) -> Observed:
@@ -56,21 +57,45 @@ class Guests:
             return b""
         if state(pod, "running") is not None:
             return runs.log(PodShell(self._api, marks.name(pod)), self._seat(anchor, rank).folder, stream, offset)
+        return self._logs_left_by(pod, anchor)[stream][offset:]
+
+    def log_sizes(self, anchor: Object, rank: int) -> dict[Stream, int]:
+        if not (pod := self._pod(anchor, rank)):
+            return dict.fromkeys(STREAMS, 0)
+        if state(pod, "running") is not None:
+            return runs.log_sizes(PodShell(self._api, marks.name(pod)), self._seat(anchor, rank).folder)
+        return {stream: len(log) for stream, log in self._logs_left_by(pod, anchor).items()}
+
+    def _logs_left_by(self, pod: Object, anchor: Object) -> dict[Stream, bytes]:
+        """A keeper prints the logs of its runs as it ends, as a tar file in base64."""
+        logs = dict.fromkeys(STREAMS, b"")
         packed = self._api.log(marks.name(pod), CONTAINER).partition(b"[skyops] logs\n")[2].partition(b"[skyops]")[0]
-        try:
-            with tarfile.open(fileobj=io.BytesIO(base64.b64decode(packed)), mode="r:gz") as archive:
-                file = archive.extractfile(f"{marks.name(anchor)}/{stream}.log")
-                return file.read()[offset:] if file else b""
-        except (KeyError, ValueError, EOFError, tarfile.TarError):  # it left no such log
-            return b""
+        for stream in STREAMS:
+            with (
+                suppress(KeyError, ValueError, EOFError, tarfile.TarError),  # it left no such log
+                tarfile.open(fileobj=io.BytesIO(base64.b64decode(packed)), mode="r:gz") as archive,
+            ):
+                if file := archive.extractfile(f"{marks.name(anchor)}/{stream}.log"):
+                    logs[stream] = file.read()
+        return logs
+
+    def stop(self, anchor: Object) -> float:
+        return stop_all([partial(runs.stop, shell, seat.folder) for shell, seat in self._reachable_ranks(anchor)])
 
     def delete(self, anchor: Object) -> None:
+        def remove(shell: PodShell, seat: runs.Seat) -> None:
+            runs.halt(shell, "SKYOPS_RUN", [seat])
+            shell.run(f"chmod -R u+rwX {seat.folder} 2>/dev/null; rm -rf {seat.folder}")
+
+        in_parallel([partial(remove, shell, seat) for shell, seat in self._reachable_ranks(anchor)])
+        self._api.delete("configmaps", anchor)
+
+    def _reachable_ranks(self, anchor: Object) -> list[tuple[PodShell, runs.Seat]]:
+        ranks = []
         for rank in range(len(marks.notes(anchor).get("pods", ()))):
             if (pod := self._pod(anchor, rank)) and is_up(pod):
-                shell, seat = PodShell(self._api, marks.name(pod)), self._seat(anchor, rank)
-                runs.halt(shell, "SKYOPS_RUN", [seat])
-                shell.run(f"chmod -R u+rwX {seat.folder} 2>/dev/null; rm -rf {seat.folder}")
-        self._api.delete("configmaps", anchor)
+                ranks.append((PodShell(self._api, marks.name(pod)), self._seat(anchor, rank)))
+        return ranks
 
     def _pod(self, anchor: Object, rank: int) -> Object | None:
         uid = marks.notes(anchor)["pods"][rank]

@@ -2,7 +2,7 @@
 
 Its files and secrets travel in Secrets, so that Kubernetes can replace a lone pod with no skyops running. An
 interruption fails a gang's whole Job, which frees its GPUs. A script's own failure fails only its index: Kubernetes
-would otherwise delete the other pods, and their logs with them, before anyone had read those.
+would otherwise delete the other pods, and their logs with them. Their supervisors end them instead.
 """
 
 import base64
@@ -15,18 +15,16 @@ from typing import Any
 from skyops.appliers.kubernetes import manifests, marks
 from skyops.appliers.kubernetes.api import Api, Object
 from skyops.appliers.kubernetes.gang import Gang, condition, index_of, is_over, is_up, state, unstartable
-from skyops.appliers.kubernetes.manifests import CONTAINER, FAILED, HOME, INTERRUPTED
+from skyops.appliers.kubernetes.manifests import CONTAINER, FAILED, HOME
 from skyops.appliers.kubernetes.nodes import Shape
 from skyops.appliers.kubernetes.shell import PodShell
 from skyops.appliers.shared import runs
 from skyops.specs.model.errors import Transient
-from skyops.specs.model.infra import Launch, NodeGroup, Observed, Phase, Progress, Rank, Run, Stream
-from skyops.templates import render
+from skyops.specs.model.infra import Launch, NodeGroup, Observed, Phase, Progress, Rank, Run
 
 SECRET_BYTES = 900 << 10
 MOST_SECRETS = 16  # a larger payload is sent to each pod directly, as the cluster's database is no place for it
 RELEASE = f": >{HOME}/released"
-_SAID = re.compile(rb"\[skyops\] (\d{4}-\S+Z (.*)\n)")
 
 
 def ensure(gang: Gang, run: Run, group: NodeGroup, shape: Shape, launch: Launch, settings: Mapping[str, Any]) -> None:
@@ -80,18 +78,20 @@ def _unfed(gang: Gang) -> list[Object]:
 
 
 def _job(name: str, run: Run, group: NodeGroup, shape: Shape, parts: int, settings: Mapping[str, Any]) -> Object:
-    script = render(
-        "kubernetes/job.sh",
-        name=name,
-        count=group.count,
-        links=manifests.links(group),
-        direct=not parts,
-        peers={run.host_name(p, rank): _rank_name(p.uid, rank) for p in run.peers for rank in range(p.count)},
-        first_try=run.mark.attempt == 1,
-        rolled=False,
-        patience=max(run.task.failover_after or 0, 600) + 60,
-        failed=FAILED,
-        interrupted=INTERRUPTED,
+    group_services = {
+        run.host_name(peer, rank): _rank_name(peer.uid, rank) for peer in run.peers for rank in range(peer.count)
+    }
+    script = manifests.pod_script(
+        "job.sh",
+        name,
+        group,
+        node_count=group.count,
+        peer_patience=max(run.task.failover_after or 0, 600) + 60,
+        files_are_sent=not parts,
+        is_replica=False,
+        group_names=list(group_services),
+        group_services=list(group_services.values()),
+        group_patience=60 if run.mark.attempt == 1 else 5,
     )
     sources = [{"secret": {"name": f"{name}-{part}"}} for part in range(parts)]
     volume: Object = {"projected": {"sources": sources}} if parts else {"emptyDir": {}}
@@ -153,7 +153,7 @@ def _reason(pod: Object) -> str | None:
 def _rank(gang: Gang, index: int) -> Rank:
     pod, job = gang.pod(index), gang.job
     ended = state(pod, "terminated") or {}
-    if re.fullmatch(r"(exited|setup_failed|timed_out) \S+ \d+\s*", ended.get("message", "")):
+    if re.fullmatch(r"(exited|setup_failed|timed_out|aborted) \S+ \d+\s*", ended.get("message", "")):
         return runs.parse_probe(f"- {ended['message']}", "a pod's termination message")[1]
     if index in gang.completed():
         return Rank(Progress.EXITED, 0)
@@ -178,15 +178,8 @@ def _probed(pod: Object) -> bool:
     return f"{HOME}/run/running" in str(pod["spec"]["containers"][0].get("readinessProbe"))
 
 
-def streams(api: Api, pod: str, *, previous: bool = False) -> dict[Stream, bytes]:
-    """A pod has one log, in which the node script's own lines say where `setup` and `run` begin."""
-    parts = _SAID.split(api.log(pod, CONTAINER, previous=previous))
-    found: dict[Stream, bytes] = {"provision": b"", "setup": b"", "run": b""}
-    # The kubelet rotates a long log, and its beginning is then gone.
-    stream: Stream = "provision" if parts[1:] and parts[2].startswith((b"rank ", b"waiting ")) else "run"
-    found[stream] += parts[0]
-    for line, words, text in zip(parts[1::3], parts[2::3], parts[3::3], strict=True):
-        stream = "setup" if words == b"setup started" else "run" if words == b"run started" else stream
-        found["provision"] += line
-        found[stream] += text
-    return found
+def stop_rank(api: Api, pod: Object) -> float:
+    """The rank ends as aborted. Kubernetes would replace an interrupted pod, or delete its peers with their logs."""
+    shell = PodShell(api, marks.name(pod))
+    shell.run(f": >{HOME}/stop")
+    return runs.stop(shell, f"{HOME}/run", signal="USR2")

@@ -7,9 +7,9 @@ from typing import Any
 from skyops.appliers.kubernetes import marks
 from skyops.appliers.kubernetes.api import Object
 from skyops.appliers.kubernetes.nodes import Shape
-from skyops.appliers.shared.runs import node_path
+from skyops.appliers.node.scripts import Setting, standalone_script
 from skyops.specs.model.infra import NodeGroup
-from skyops.specs.model.spec import Scratch
+from skyops.specs.model.spec import DEFAULT_GRACE_PERIOD, Scratch
 
 CONTAINER = "main"
 HOME = "/skyops"  # an emptyDir for the scripts' records
@@ -18,6 +18,7 @@ QUEUE = "kueue.x-k8s.io/queue-name"
 DEFAULT_IMAGE = "ubuntu:24.04"
 _INDEX_LABEL = "batch.kubernetes.io/job-completion-index"
 _INDEX = f"metadata.annotations['{_INDEX_LABEL}']"
+_SHUTDOWN_MARGIN = 20  # seconds, in which a replica drains and a pod lets its log be stored
 _LIST_KEYS = ("name", "mountPath")
 
 
@@ -47,10 +48,22 @@ def _with_config(template: Object, config: Object) -> Object:
     return result
 
 
-def links(group: NodeGroup) -> list[tuple[str, str]]:
-    """A manifest cannot know an image's home, so a volume under `~` is mounted elsewhere and linked to."""
-    paths = enumerate((*(each.path for each in group.attachments), *group.scratch))
-    return [(_mount_path(index, path), node_path(path)) for index, path in paths if path.startswith("~")]
+def pod_script(script: str, name: str, group: NodeGroup, **settings: Setting) -> str:
+    """A container's script, with the settings of pod.sh.
+
+    A manifest cannot know an image's home, so a volume under `~` is mounted elsewhere, and the script links to it.
+    """
+    paths = [*(attachment.path for attachment in group.attachments), *group.scratch]
+    links = {path: _mount_path(index, path) for index, path in enumerate(paths) if path.startswith("~")}
+    return standalone_script(
+        f"kubernetes/{script}",
+        name=name,
+        links=list(links),
+        mount_points=list(links.values()),
+        failed=FAILED,
+        interrupted=INTERRUPTED,
+        **settings,
+    )
 
 
 def _mount_path(index: int, path: str) -> str:
@@ -113,7 +126,18 @@ def pod_template(
     template = {"metadata": config.get("custom_metadata") or {}, "spec": spec}
     for each_config in (settings.get("pod_config"), config.get("pod_config")):
         template = _with_config(template, each_config or {})
+    _set_grace_period(template["spec"], group.grace_period)
     return _ours(template, name, meta, shape, script)
+
+
+def _set_grace_period(spec: Object, grace_period: int | None) -> None:
+    """Scripts get the task's grace period or else the pod's own, and the pod must outlast theirs."""
+    pods_own = spec.get("terminationGracePeriodSeconds")
+    if grace_period is None and pods_own is not None:
+        spec["containers"][0]["env"].append({"name": "SKYOPS_GRACE_PERIOD", "value": str(pods_own)})
+    else:
+        needed = (DEFAULT_GRACE_PERIOD if grace_period is None else grace_period) + _SHUTDOWN_MARGIN
+        spec["terminationGracePeriodSeconds"] = max(needed, pods_own or 0)
 
 
 def _claim(scratch: Scratch) -> Object:

@@ -1,8 +1,9 @@
-"""Reads bundles. A bundle is a tar file whose one top-level member, `content`, is a file or a folder."""
+"""Reads and makes tar files. A bundle is a tar file whose one top-level member, `content`, is a file or a folder."""
 
 import hashlib
 import io
 import tarfile
+from collections.abc import Container, Mapping
 
 TOP = "content"
 
@@ -29,3 +30,23 @@ def file_checksums(bundle: bytes) -> dict[str, str]:
 
 def path_below_top(member: tarfile.TarInfo) -> str:
     return member.name.removeprefix(TOP).removeprefix("/")
+
+
+def with_only(bundle: bytes, paths: Container[str]) -> bytes:
+    """The bundle with only these of its files. Its folders all stay, as a git checkout needs some empty ones."""
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=io.BytesIO(bundle)) as whole, tarfile.open(fileobj=buffer, mode="w") as part:
+        for member in whole:
+            if member.isdir() or path_below_top(member) in paths:
+                part.addfile(member, whole.extractfile(member) if member.isfile() else None)
+    return buffer.getvalue()
+
+
+def tar(files: Mapping[str, bytes], mode: int = 0o600) -> bytes:
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w") as archive:
+        for name, data in files.items():
+            member = tarfile.TarInfo(name)
+            member.size, member.mode = len(data), mode
+            archive.addfile(member, io.BytesIO(data))
+    return buffer.getvalue()

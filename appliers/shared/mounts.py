@@ -22,7 +22,7 @@ _PRESETS: dict[str, dict[str, Any]] = {
 }
 
 
-def files(run: Run, launch: Launch, destination: Callable[[str], str], identity: str) -> dict[str, bytes]:
+def files(run: Run, launch: Launch, destination: Callable[[str], object], identity: str) -> dict[str, bytes]:
     """`destination` gives a path on the node as bash text."""
     bundles = sorted({upload.bundle for mount in run.buckets for upload in mount.uploads})
     entries = [

@@ -38,4 +38,5 @@ class TestContract(ApplierContract):
         (docker := project.write("../docker", script)).chmod(0o755)
         (project.scratch / "home").mkdir()
         settings = {"program": str(docker), "pools": {"desk": {"hosts": ["one", "two"]}}}
+        settings["addresses"] = {"one": "127.0.8.1", "two": "127.0.8.2"}
         return Site("boxes", settings, lambda run, rank: os.killpg(run.info["nodes"][rank]["pid"], signal.SIGKILL))

@@ -7,7 +7,7 @@ import zipfile
 
 import pytest
 
-from skyops.templates import render
+from skyops.appliers.node.scripts import read_script
 from tests.rigs.http_fake import HttpFake
 
 pytestmark = pytest.mark.slow
@@ -62,8 +62,8 @@ def test_conda_is_installed_when_first_called_and_can_activate(project, bare, st
     assert len(Mirror.asked) == 1
 
 
-@pytest.mark.parametrize(("node", "installs"), [("own", True), ("shared", False)])
-def test_packages_are_installed_only_on_a_node_of_our_own(tmp_path, bare, node, installs):
+@pytest.mark.parametrize(("owns_node", "installs"), [("1", True), ("", False)])
+def test_packages_are_installed_only_on_a_node_of_our_own(tmp_path, bare, owns_node, installs):
     (bare / "git").unlink()
     tools = {
         "apt-get": f'echo "${{*: -2}}" >>{tmp_path}/apt; [[ $* != *" git "* ]] || cp {bare}/new {bare}/git',
@@ -73,8 +73,9 @@ def test_packages_are_installed_only_on_a_node_of_our_own(tmp_path, bare, node, 
     for name, script in tools.items():
         (bare / name).write_text(f"#!{bare}/bash\n{script}\n")
         (bare / name).chmod(0o755)
-    (tmp_path / "tools.sh").write_text(render("node/tools.sh"))
-    script = f"inbox={tmp_path}; . $inbox/tools.sh {node}; [ ! -e $inbox/apt ] && git clone && git pull"
+    for name in ("tools.sh", "tool_stand_in.sh"):
+        (tmp_path / name).write_text(read_script(f"node/{name}"))
+    script = f"cd {tmp_path}; . ./tools.sh; add_tool_stand_ins $PWD {owns_node}; [ ! -e apt ] && git clone && git pull"
     done = subprocess.run(
         ["bash", "-c", script], env={"PATH": str(bare), "HOME": tmp_path}, capture_output=True, text=True
     )

@@ -1,0 +1,93 @@
+#!/usr/bin/env bash
+# The container of one node of a cluster. It ends when the cluster has been idle, which needs no skyops.
+#
+# It prints the records of the runs in its pod and, at its end, their logs. guests.py reads both from the pod's log, so
+# they need no `exec` and outlast the pod's processes.
+#
+# Settings, besides those of pod.sh:
+#   CFG_ACTIVITY       the activity folder; see ../node/autostop.sh
+#   CFG_HAD_RESULTS    the container's exit code when it is taken away with the result of a job in it
+
+source "${BASH_SOURCE%/*}/../node/autostop.sh"
+source "${BASH_SOURCE%/*}/pod.sh"
+
+runs=/skyops/runs
+last_report=''
+head_misses=0
+
+main() {
+  mkdir -p $runs "$CFG_ACTIVITY" && cp /skyops-in/autostop "$CFG_ACTIVITY/"
+  trap '' HUP
+  trap turn_off TERM INT
+  prepare_pod
+  exec </dev/null 2>/dev/null
+  reset_idle_timer
+  while [ ! -e "$CFG_ACTIVITY/idle" ]; do
+    report_runs
+    if idle_limit_has_passed "$CFG_ACTIVITY" && ! head_is_still_up; then
+      : >"$CFG_ACTIVITY/idle"
+    else
+      sleep 1 &
+      wait $!
+    fi
+  done
+  turn_off
+}
+
+# Prints the records of all runs as one line, if they have changed.
+report_runs() {
+  local run report="[skyops] runs"
+  for run in "$runs"/*; do
+    if [ -d "$run" ]; then report+=" ${run##*/}=$(print_status "$run");"; fi
+  done
+  if [ "$report" != "$last_report" ]; then echo "$report"; fi
+  last_report=$report
+}
+
+# A job may use only the head, so a worker that is idle stays until the head has gone from DNS. The head itself never waits.
+head_is_still_up() {
+  [ "$SKYOPS_RANK" != 0 ] || return 1
+  if resolve_rank 0 >/dev/null || ! resolve_rank "$SKYOPS_RANK" >/dev/null; then # the second: DNS itself is away
+    head_misses=0
+  else
+    head_misses=$((head_misses + 1))
+  fi
+  ((head_misses < 5))
+}
+
+# The kubelet keeps only so much of a pod's log, so each log is cut to its beginning and its end.
+print_logs() (
+  cd $runs || exit
+  for file in */*.log; do
+    if [ "$(wc -c <"$file")" -gt 2000000 ]; then
+      { head -c 500000 "$file" && printf '\n[skyops left out the middle of this log]\n' && tail -c 1500000 "$file"; } >"$file.cut"
+      mv "$file.cut" "$file"
+    fi
+  done
+  echo "[skyops] logs"
+  # shellcheck disable=SC2035 # the reader looks for these very names, and each starts with a letter
+  tar -cf - */*.log | gzip | base64
+)
+
+any_job_has_a_result() {
+  local record
+  for record in "$runs"/*/exit; do
+    if [ ! -e "${record%/*}/resident" ] && grep -qsv '^interrupted' "$record"; then return 0; fi
+  done
+  return 1
+}
+
+turn_off() {
+  trap '' TERM INT
+  end_node_processes "$CFG_ACTIVITY" "skyops.$SKYOPS_RANK"
+  print_logs
+  last_report=''
+  report_runs
+  if ((${#last_report} <= 4000)); then echo "$last_report" >/dev/termination-log; fi
+  if [ -e "$CFG_ACTIVITY/idle" ]; then exit 0; fi
+  # The records go with the pod, but the Job remembers this exit code. So a job that had ended never passes for interrupted.
+  if any_job_has_a_result; then exit "$CFG_HAD_RESULTS"; fi
+  exit "$CFG_INTERRUPTED"
+}
+
+main

@@ -1,0 +1,69 @@
+# shellcheck shell=bash
+# What every pod does first: find a home, link its volumes, and learn to look up its peers.
+#
+# Settings:
+#   CFG_NAME                        of the Job, and of its headless Service
+#   CFG_MOUNT_POINTS, CFG_LINKS     where each volume is mounted, and the path under `~` that is to lead there
+#   CFG_FAILED, CFG_INTERRUPTED     the container's exit codes
+
+say() {
+  echo "[skyops] $(date -u +%FT%TZ) $*"
+}
+
+# report_result PROGRESS CODE [TIME]: Kubernetes keeps this in the pod's status.
+report_result() {
+  echo "$1 $2 ${3:-$(date +%s)}" >/dev/termination-log
+}
+
+fail_setup() {
+  report_result setup_failed 1
+  exit "$CFG_FAILED"
+}
+
+# An image may run as any user, and that user's home may be missing or read-only.
+choose_home() {
+  if ! { mkdir -p "$HOME" && [ -w "$HOME" ] && [ "$HOME" != / ]; } 2>/dev/null; then
+    export HOME=/skyops/home
+    mkdir -p "$HOME"
+  fi
+}
+
+link_volumes() {
+  local index link
+  for index in "${!CFG_LINKS[@]}"; do
+    link=$HOME${CFG_LINKS[index]#"~"}
+    mkdir -p "${link%/*}" || return
+    if [ -e "$link" ] && [ ! -L "$link" ]; then mv "$link" "$link.hidden" || return; fi
+    ln -sfn "${CFG_MOUNT_POINTS[index]}" "$link" || return
+  done
+}
+
+# The shells that skyops opens in the pod wait for this file.
+publish_home() {
+  printf 'export HOME=%q\n' "$HOME" >/skyops/env.new && mv /skyops/env.new /skyops/env
+}
+
+# resolve NAME: prints the address of a name in the pod's namespace. Fails if DNS does not have it yet.
+resolve() {
+  local key domain address
+  while read -r key domain _; do
+    if [ "$key" = search ]; then break; fi
+  done </etc/resolv.conf
+  if command -v getent >/dev/null; then
+    read -r address _ < <(getent hosts "$1.$domain.")
+  else
+    address=$(nslookup "$1.$domain." 2>/dev/null | sed -n '/^Name:/,$s/^Address[ 0-9]*: *\([^ ]*\).*/\1/p' | head -n 1)
+  fi
+  [ -n "$address" ] && echo "$address"
+}
+
+# resolve_rank RANK
+resolve_rank() {
+  resolve "$CFG_NAME-$1.$CFG_NAME"
+}
+
+prepare_pod() {
+  choose_home
+  link_volumes || fail_setup
+  publish_home
+}

@@ -1,0 +1,248 @@
+# shellcheck shell=bash
+# Lets the ranks of one attempt start together and end together, with no skyops running.
+#
+# Each rank publishes one line, "GANG_ID RANK COUNTER WORD...". Rank 0 reads the lines of all others, and they read
+# that of rank 0. Nothing is ever written to a peer, so nobody on the network can start or end a job.
+#
+#   ready     this rank's setup has succeeded      go         every rank is ready
+#   done      this rank's run has succeeded        finished   every rank is done
+#                                                  failed     some rank has failed, or was interrupted
+# A rank repeats the words on the right once it has read them, which tells the peer that it may leave.
+#
+# A line is read from the peer's file if this node can see it, and otherwise from the peer's TCP port.
+#
+# Settings:
+#   CFG_GANG_ID, CFG_NODE_COUNT
+#   CFG_GANG_PORT      the port of rank 0. Each further rank has the next
+#   CFG_GANG_FOLDER    a folder that all ranks share, if there is one. They then use no port
+#   CFG_PEER_FOLDERS   the folder of each rank, which this node sees if homes are shared
+
+source "${BASH_SOURCE%/*}/status_server.sh"
+
+# The seconds after which a rank no longer waits for a peer that does not answer:
+GANG_UNREACHABLE_AFTER=30 # it has never answered, and nor does its machine: a firewall is in the way
+GANG_NOT_STARTED_AFTER=900 # it has never answered, and its port is closed: it may still be pulling its image
+GANG_DEAD_AFTER=30         # it has answered before, and its port is now closed
+GANG_SILENT_AFTER=300      # it has answered before, and its machine no longer does
+
+gang_peers=() # the ranks that this one reads. It is empty outside a gang
+gang_words='' gang_counter=0
+peer_words=() peer_counter=() peer_heard_at=() peer_refuses=() peer_misses=() peer_is_given_up=()
+
+# gang_join RANK FOLDER
+gang_join() {
+  local peer address
+  gang_rank=$1 gang_file=$2/gang gang_addresses=() gang_server=''
+  ((CFG_NODE_COUNT > 1)) || return 0
+  if [ -n "$CFG_GANG_FOLDER" ]; then
+    gang_file=$CFG_GANG_FOLDER/rank.$gang_rank
+  elif ! gang_server=$(choose_status_server); then
+    announce "warning: this node has no perl, python3 or nc, so its rank cannot start and end with the others"
+    return
+  fi
+  while IFS= read -r address; do gang_addresses+=("$address"); done <<<"$SKYOPS_ADDRESSES"
+  if [ "$gang_rank" = 0 ]; then
+    for ((peer = 1; peer < CFG_NODE_COUNT; peer++)); do gang_peers+=("$peer"); done
+  else
+    gang_peers=(0)
+  fi
+  for peer in "${gang_peers[@]}"; do peer_heard_at[peer]=$SECONDS; done
+  gang_publish
+}
+
+gang_is_active() {
+  [ ${#gang_peers[@]} != 0 ]
+}
+
+# gang_serve: answers on this rank's port until it is killed.
+gang_serve() {
+  if gang_is_active && [ -n "$gang_server" ]; then
+    serve_status "$gang_server" "${gang_addresses[gang_rank]}" $((CFG_GANG_PORT + gang_rank)) "$gang_file"
+  fi
+}
+
+# The line has a fixed length and is overwritten in place, which a full disk allows.
+gang_publish() {
+  printf '%s %s %09d%-40s\n' "$CFG_GANG_ID" "$gang_rank" $((++gang_counter)) "$gang_words" 1<>"$gang_file"
+}
+
+# gang_tell WORD
+gang_tell() {
+  if gang_is_active && ! gang_knows "$1"; then
+    gang_words+=" $1"
+    gang_publish
+  fi
+}
+
+gang_knows() {
+  [[ "$gang_words " == *" $1 "* ]]
+}
+
+# peer_says PEER WORD
+peer_says() {
+  [[ " ${peer_words[$1]} " == *" $2 "* ]]
+}
+
+peer_has_answered() {
+  [ -n "${peer_counter[$1]}" ]
+}
+
+# gang_poll: reads the peers' lines once, and publishes what follows from them.
+gang_poll() {
+  local peer word
+  gang_is_active || return 0
+  gang_read_peers
+  for peer in "${gang_peers[@]}"; do
+    for word in go finished failed; do
+      if peer_says "$peer" $word; then gang_tell $word; fi
+    done
+    gang_check_patience "$peer"
+  done
+  if [ "$gang_rank" = 0 ]; then gang_decide; fi
+  gang_publish
+}
+
+# Rank 0 decides for all. A peer that could never be reached holds nobody up; one that was lost in setup fails the gang.
+gang_decide() {
+  local peer all_ready=1 all_done=1
+  for peer in "${gang_peers[@]}"; do
+    if [ -z "${peer_is_given_up[peer]}" ]; then
+      peer_says "$peer" ready || all_ready=
+      peer_says "$peer" "done" || all_done=
+    elif peer_has_answered "$peer" && ! gang_knows go; then
+      gang_tell failed
+    fi
+  done
+  if gang_knows failed; then return; fi
+  if [ -n "$all_ready" ] && gang_knows ready; then gang_tell go; fi
+  if [ -n "$all_done" ] && gang_knows "done"; then gang_tell finished; fi
+}
+
+gang_read_peers() {
+  local peer file line remote=()
+  for peer in "${gang_peers[@]}"; do
+    peer_misses[peer]=$((peer_misses[peer] + 1))
+    if [ -n "$CFG_GANG_FOLDER" ]; then
+      file=$CFG_GANG_FOLDER/rank.$peer
+    else
+      file=${CFG_PEER_FOLDERS[peer]:+${CFG_PEER_FOLDERS[peer]}/gang}
+    fi
+    if read -r line 2>/dev/null <"$file" && gang_hear "$peer" "$line"; then
+      continue
+    elif [ -n "$CFG_GANG_FOLDER" ]; then
+      peer_refuses[peer]=1 # it has not started yet
+    else
+      peer_refuses[peer]=
+      remote+=("$peer")
+    fi
+  done
+  if [ ${#remote[@]} != 0 ]; then gang_read_ports "${remote[@]}"; fi
+}
+
+# gang_read_ports PEER...: asks all at once. bash cannot limit the time of a connect, so slow askers are killed.
+gang_read_ports() {
+  local line peer askers
+  exec 5< <(gang_ask_all "$@" 2>&1)
+  askers=$!
+  while read -r -t 2 line <&5; do
+    if [ "$line" = end ]; then
+      askers=
+    elif [[ $line =~ ^([0-9]+)\ (.*) ]]; then
+      gang_hear "${BASH_REMATCH[1]}" "${BASH_REMATCH[2]}"
+    elif [[ $line =~ /([0-9]+):\ Connection\ refused$ ]]; then
+      peer=$((BASH_REMATCH[1] - CFG_GANG_PORT))
+      peer_refuses[peer]=1
+    fi
+  done
+  if [ -n "$askers" ]; then kill -ALRM "$askers" 2>/dev/null; fi
+  exec 5<&-
+}
+
+# gang_ask_all PEER...: prints "PEER LINE" for each that answers, bash's own error for each that refuses, and `end`.
+gang_ask_all() {
+  local peer line askers=() LC_ALL=C
+  trap 'kill -KILL "${askers[@]}"; exit' ALRM
+  for peer in "$@"; do
+    { read -r -n 200 line <"/dev/tcp/${gang_addresses[peer]}/$((CFG_GANG_PORT + peer))" && echo "$peer $line"; } &
+    askers+=($!)
+  done
+  wait
+  echo end
+}
+
+# gang_hear PEER LINE: fails if the line is not that peer's, as when another program has its port.
+gang_hear() {
+  local peer=$1 line=$2 counter
+  [[ $line == "$CFG_GANG_ID $peer "* ]] || return 1
+  line=${line#"$CFG_GANG_ID $peer "}
+  counter=${line%% *}
+  peer_words[peer]=${line#"$counter"}
+  peer_misses[peer]=0
+  peer_refuses[peer]=
+  if [ "$counter" != "${peer_counter[peer]}" ]; then # a file outlives its rank, so only a new count shows life
+    peer_counter[peer]=$counter
+    peer_heard_at[peer]=$SECONDS
+    peer_is_given_up[peer]=
+  fi
+}
+
+gang_check_patience() {
+  local peer=$1 patience
+  if [ -n "${peer_is_given_up[peer]}" ]; then
+    return
+  elif peer_has_answered "$peer"; then
+    patience=${peer_refuses[peer]:+$GANG_DEAD_AFTER}
+    : "${patience:=$GANG_SILENT_AFTER}"
+  else
+    patience=${peer_refuses[peer]:+$GANG_NOT_STARTED_AFTER}
+    : "${patience:=$GANG_UNREACHABLE_AFTER}"
+  fi
+  if ((SECONDS - peer_heard_at[peer] > patience)); then
+    peer_is_given_up[peer]=1
+    announce "warning: rank $peer has not answered at ${gang_addresses[peer]}:$((CFG_GANG_PORT + peer))" \
+      "for $patience s, so this rank no longer waits for it"
+  fi
+}
+
+gang_head_is_given_up() {
+  [ "$gang_rank" != 0 ] && [ -n "${peer_is_given_up[0]}" ]
+}
+
+gang_barrier_is_decided() {
+  gang_knows go || gang_knows failed || gang_head_is_given_up
+}
+
+# `go` counts even after `failed`: the rank that failed was ready first, and this one may fail in the same way.
+gang_may_run() {
+  if gang_knows go; then return 0; fi
+  gang_head_is_given_up && ! peer_has_answered 0
+}
+
+gang_has_failed() {
+  gang_is_active && gang_knows failed
+}
+
+gang_is_finished() {
+  ! gang_is_active || gang_knows finished || gang_knows failed || gang_head_is_given_up
+}
+
+# gang_leave WORD SECONDS: stays for at most that long, until each peer has repeated the word or has gone.
+gang_leave() {
+  local deadline=$((SECONDS + $2))
+  until gang_peers_know "$1" || ((SECONDS > deadline)); do
+    sleep 0.1
+    gang_poll
+  done
+  gang_peers=()
+}
+
+gang_peers_know() {
+  local peer
+  for peer in "${gang_peers[@]}"; do
+    if peer_says "$peer" "$1" || [ -n "${peer_is_given_up[peer]}" ]; then
+      continue
+    elif ! peer_has_answered "$peer" || ((peer_misses[peer] < 3)); then
+      return 1
+    fi
+  done
+}
