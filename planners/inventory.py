@@ -93,7 +93,7 @@ def _refreshed(record: Record, world: World, now: float) -> Record:
         record = jobs.with_run(record, recoveries=max(record.run.recoveries - 1, 0))
         found, record = late, replace(record, attempt=record.attempt - 1, at=Offer(late.infra, hourly=0))
     if found and isinstance(record.spec, Job) and _was_aborted_by_hand(found):
-        return jobs.cancel(record, "cancelled by hand while state could not be written")
+        return jobs.cancel(record, "aborted by a `cancel` that could not write state, or by a network split in setup")
     if isinstance(record.spec, Job):
         return jobs.advance(record, found, now)
     # Off though it was started, even if no process lived to record that: it has been idle.
@@ -115,7 +115,7 @@ def _refreshed(record: Record, world: World, now: float) -> Record:
 
 
 def _was_aborted_by_hand(run: Observed) -> bool:
-    """Ranks abort when a peer fails. If none failed, a `cancel` that could not store its intent has aborted them."""
+    """Ranks abort when a peer fails. If none failed, the likely cause is a `cancel` that could not write state."""
     results = {rank.progress for rank in run.ranks if (rank.progress, rank.code) != (Progress.EXITED, 0)}
     return results == {Progress.ABORTED}
 

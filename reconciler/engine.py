@@ -219,7 +219,7 @@ class Engine:
         workspace, run = self.workspace, _run_in(step.want)
         secrets = {name: workspace.secret(step.address, name) or "" for name in (run.task.secrets if run else ())}
         launch = Launch(workspace.archive.bundle, secrets, workspace.fleet.access() if run and run.buckets else {})
-        warnings = self._keep_logs(ledger, step.found)[0] if step.found else []
+        warnings = self._keep_logs(ledger, step.address, step.found)[0] if step.found else []
         found = _fenced(ledger, partial(workspace.fleet[step.at.infra].ensure, step.want, step.at, launch))
         return Result(step, found, warnings=warnings)
 
@@ -230,28 +230,30 @@ class Engine:
         except Exception as failure:
             if _lost_lease(failure):
                 raise
-            warning = f"It could not be signalled, and may lose its grace period: {explain(failure)}"
+            warning = f"{step.address} could not be signalled, and may lose its grace period: {explain(failure)}"
             return Result(step, warnings=[warning])
         return Result(step, stop_seconds=seconds)
 
     def _delete(self, ledger: Ledger, step: Step, found: Observed) -> Result:
         warnings: Sequence[str] = ()
         if found.kind == "run" and found.phase is not Phase.DELETING:
-            warnings, failure = self._keep_logs(ledger, found)
-            if failure and self._log_retries.postpone(ledger.state.records[step.address], found, failure):
+            may_retry = self._log_retries.may_retry(ledger.state.records[step.address], found)
+            warnings, failed = self._keep_logs(ledger, step.address, found, may_retry=may_retry)
+            if failed and may_retry:
+                self._log_retries.postpone(found)
                 return Result(step, postponed=True)
         _fenced(ledger, partial(self.workspace.fleet[found.infra].delete, found))
         return Result(step, warnings=warnings)
 
-    def _keep_logs(self, ledger: Ledger, run: Observed) -> tuple[Sequence[str], Exception | None]:
-        """The warnings, and the failure if there was one. It is not raised, as no log may keep a job alive."""
+    def _keep_logs(
+        self, ledger: Ledger, address: str, run: Observed, *, may_retry: bool = False
+    ) -> tuple[Sequence[str], bool]:
+        """The warnings, and whether it failed. A failure is not raised, as no log may keep a job alive."""
+        ledger.check()
         try:
-            keep = partial(self.workspace.archive.keep_logs, self.workspace.fleet[run.infra], run)
-            return _fenced(ledger, keep) or (), None
-        except Exception as failure:
-            if _lost_lease(failure):
-                raise
-            return [f"Its log could not be kept, and is lost: {explain(failure)}"], failure
+            return self.workspace.archive.keep_logs(self.workspace.fleet[run.infra], run, may_retry=may_retry), False
+        except Exception as failure:  # noqa: BLE001
+            return [f"The log of {address} was lost: {explain(failure)}"], True
 
     def _record_results(self, ledger: Ledger, results: Sequence[Result], done: set[tuple[str, ...]]) -> None:
         changed: dict[str, Record] = {}
@@ -276,7 +278,7 @@ class Engine:
     def _warn(self, ledger: Ledger, record: Record, warning: str) -> None:
         if (record.uid, warning) not in self._warned:
             self._warned.add((record.uid, warning))
-            self.workspace.listener.notice(f"Warning: {record.address}: {warning}")
+            self.workspace.listener.notice(f"Warning: {warning}")
             ledger.note(Event(time.time(), record.address, "warning", warning, record.uid))
 
     def _fold(self, record: Record, result: Result) -> Record | None:

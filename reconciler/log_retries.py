@@ -3,7 +3,6 @@
 import time
 from collections import Counter
 
-from skyops.specs.model.errors import SkyopsError, Transient
 from skyops.specs.model.infra import Observed, Progress
 from skyops.specs.model.state import JobStatus, Record
 
@@ -16,24 +15,17 @@ class LogRetries:
         self._failures: Counter[str] = Counter()
         self._next_try: dict[str, float] = {}
 
-    def postpone(self, record: Record, run: Observed, failure: Exception) -> bool:
-        """Whether the delete of this run should wait for another try at its log."""
-        failures = self._failures[run.id]
-        if failures == len(PAUSES) or not _may_pass(failure) or not _ended_by_itself(record, run):
-            return False
+    def may_retry(self, record: Record, run: Observed) -> bool:
+        """Whether the delete of this run could wait for another try at its log."""
+        return self._failures[run.id] < len(PAUSES) and _ended_by_itself(record, run)
+
+    def postpone(self, run: Observed) -> None:
+        self._next_try[run.id] = time.monotonic() + PAUSES[self._failures[run.id]]
         self._failures[run.id] += 1
-        self._next_try[run.id] = time.monotonic() + PAUSES[failures]
-        return True
 
     def postponed(self) -> set[str]:
         """The ids of the runs whose next try is not due yet."""
         return {id_ for id_, due in self._next_try.items() if time.monotonic() < due}
-
-
-def _may_pass(failure: Exception) -> bool:
-    if isinstance(failure, SkyopsError):
-        return failure.problems[0].code == "state_unreachable"
-    return isinstance(failure, Transient)
 
 
 def _ended_by_itself(record: Record, run: Observed) -> bool:

@@ -126,7 +126,7 @@ def test_a_cluster_waits_for_the_capacity_that_a_stopping_job_frees(project):
 def test_a_job_that_cannot_be_signalled_is_deleted_with_a_warning(project):
     project.use_zones({"verb": "shell", "do": "fatal"})
     start(project, NOISY.replace("done", "sleep 0.1; done"))
-    assert "Warning: job/a: It could not be signalled" in project.run("cancel", "a").err
+    assert "Warning: job/a could not be signalled" in project.run("cancel", "a").err
     assert (project.status("a")["status"], project.objects()) == ("CANCELLED", [])
 
 
@@ -135,16 +135,16 @@ def test_a_log_that_the_git_remote_refuses_keeps_no_job_alive(project):
     project.publish()
     project.git("-C", str(project.scratch / "origin.git"), "config", "receive.maxInputSize", "1000000")
     start(project, BIG_LOG)
-    assert "Warning: job/a: " in project.run("cancel", "a").err
+    assert "Warning: The log of job/a" in project.run("cancel", "a").err
     assert (project.status("a")["status"], project.objects()) == ("CANCELLED", [])
     assert "log" in warnings(project)[0]
 
 
 def test_a_log_that_is_larger_than_the_disk_of_state_keeps_no_job_alive(project, small_disk):
     start(project, BIG_LOG)
-    assert "No space left on device" in project.run("cancel", "a").err
+    assert "Warning: The log of job/a" in project.run("cancel", "a").err
     assert (project.status("a")["status"], project.objects()) == ("CANCELLED", [])
-    assert "No space left on device" in warnings(project)[0]
+    assert "disk" in warnings(project)[0]
 
 
 def test_cancel_ends_a_job_for_good_though_the_disk_of_state_is_full(project, small_disk):
@@ -172,7 +172,7 @@ def test_cancel_ends_a_job_for_good_though_the_git_remote_refuses_every_push(pro
 
 
 def test_the_log_of_a_job_that_ended_by_itself_outlasts_an_outage(project):
-    project.use_zones({"verb": "log", "do": "transient", "times": 6})  # more than one call's own retries
+    project.use_zones({"verb": "log", "do": "transient", "times": 6})  # more than the retries of one read
     project.write("jobs/a.yaml", "run: echo result")
     project.apply("--wait")
     assert (project.run("logs", "a").out, project.objects(), warnings(project)) == ("result\n", [], [])
@@ -181,5 +181,5 @@ def test_the_log_of_a_job_that_ended_by_itself_outlasts_an_outage(project):
 def test_a_log_that_can_never_be_read_is_given_up_with_a_warning(project):
     project.use_zones({"verb": "log", "do": "fatal"})
     project.write("jobs/a.yaml", "run: echo result")
-    assert "Warning: job/a: " in project.apply("--wait").err
+    assert "Warning: The log of job/a" in project.apply("--wait").err
     assert (project.status("a")["status"], project.objects()) == ("SUCCEEDED", [])
