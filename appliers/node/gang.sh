@@ -222,6 +222,14 @@ gang_has_failed() {
   gang_is_active && gang_knows failed
 }
 
+gang_has_lost_a_peer() {
+  local peer
+  for peer in "${gang_peers[@]}"; do
+    if [ -n "${peer_is_given_up[peer]}" ] && peer_has_answered "$peer" && ! peer_says "$peer" failed; then return 0; fi
+  done
+  return 1
+}
+
 gang_is_finished() {
   ! gang_is_active || gang_knows finished || gang_knows failed || gang_head_is_given_up
 }

@@ -130,7 +130,7 @@ wait_for_every_setup() {
   announce "waiting for the setup of every rank"
   gang_tell ready
   supervise_until gang_barrier_is_decided
-  if ! gang_may_run; then finish aborted -; fi
+  if ! gang_may_run; then finish_because_of_peer; fi
   if [ -n "$CFG_RESIDENT" ]; then
     gang_leave go 20 # the scripts of a cluster's nodes do not end each other
   fi
@@ -256,11 +256,15 @@ end_if_due() {
   if [ -n "$CFG_MAX_DURATION" ] && ((SECONDS > CFG_MAX_DURATION)); then finish timed_out -; fi
   if gang_has_failed && [ -z "$script_is_over" ]; then
     : "${abort_at:=$((SECONDS + ABORT_DELAY))}"
-    if ((SECONDS >= abort_at)); then
-      announce "another rank has failed, so this one ends"
-      finish aborted -
-    fi
+    if ((SECONDS >= abort_at)); then finish_because_of_peer; fi
   fi
+}
+
+# A peer that has failed records that itself. One that was lost may record nothing, so this rank reports the interruption.
+finish_because_of_peer() {
+  if gang_has_lost_a_peer; then finish interrupted -; fi
+  announce "another rank has failed, so this one ends"
+  finish aborted -
 }
 
 # finish PROGRESS CODE: ends what the scripts started, stores the result and the last output, and exits.

@@ -3,6 +3,7 @@
 import time
 import uuid
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -10,6 +11,9 @@ import pytest
 
 from skyops.appliers.registry import applier_class
 from skyops.reconciler.fleet import retrying
+from skyops.reconciler.node_logs import log_sizes, read_range
+from skyops.reconciler.stopping import stop_run
+from skyops.specs.model.errors import ProviderError
 from skyops.specs.model.infra import (
     Applier,
     Attachment,
@@ -135,10 +139,32 @@ class Driver:
         return self.eventually(arrived)
 
     def log(self, want: Run, rank: int = 0, stream: Stream = "run") -> str:
-        found, data = self.one(want), b""
-        while more := self.applier.log(found, rank, stream, len(data)):
-            data += more
-        return data.decode()
+        """All that has been written by now."""
+        applier, found = self.applier, self.one(want)
+        size = log_sizes(applier, found, rank)[stream]
+        return read_range(applier, found, rank, stream, 0, size).decode()
+
+    def prints(self, want: Run, text: str, rank: int = 0, stream: Stream = "run") -> None:
+        self.eventually(lambda: text in self.log(want, rank, stream))
+
+    def ended(self, want: Run) -> Observed:
+        def without_active_ranks() -> Observed | None:
+            found = self.one(want)
+            return None if any(rank.active for rank in found.ranks) else found
+
+        return self.eventually(without_active_ranks)
+
+    def stop(self, want: Run) -> Observed:
+        """As the engine does, and perhaps more than once: the second request must change nothing."""
+        found = self.one(want)
+        assert stop_run(self.applier, found) > 0
+        with suppress(ProviderError):  # its nodes may be off by now
+            stop_run(self.applier, found)
+        return self.ended(want)
+
+    def touch(self, want: Run, rank: int, path: str) -> None:
+        """Make a file on a rank's node, for its script to wait for."""
+        self.applier.shell(self.one(want), rank).run(f": >{path}")
 
     def output(self, script: str, launch: Launch = NOTHING, **options: Any) -> str:
         """What a run prints, once it has succeeded and been deleted."""

@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from skyops.appliers.shared.runs import tar
 from skyops.reconciler import api, operations
 from skyops.reconciler.contract.driver import NOTHING, Driver, Site
+from skyops.reconciler.contract.training import TrainingContract
 from skyops.reconciler.logs import Logs
 from skyops.reconciler.workspace import Workspace
 from skyops.specs.model.errors import Fatal, NoCapacity
@@ -24,7 +25,7 @@ from skyops.specs.model.resources import Autostop, Resources
 from skyops.specs.model.spec import Task, Volume
 
 
-class ApplierContract:
+class ApplierContract(TrainingContract):
     @pytest.fixture
     def infra(self, site: Site) -> Iterator[Driver]:
         driver = Driver(site)
