@@ -10,7 +10,7 @@ skyops_read_startup_files() {
   local effects detach=() patience=60
   # An interactive shell that has a terminal, and is not in its foreground, stops itself.
   if { : </dev/tty; } 2>/dev/null; then detach=(setsid); fi
-  exec 3< <(exec "${detach[@]}" "$BASH" --norc -i +m "$skyops_inbox/startup_files.sh" "$@" 3>&1 </dev/null &>/dev/null)
+  exec 3< <(exec "${detach[@]}" "$BASH" --norc -i +m "$skyops_inbox/startup_files.sh" "$@" 97>&1 </dev/null &>/dev/null)
   if IFS= read -r -d '' -t $patience effects <&3; then
     printf '%s' "$effects"
   else

@@ -1,6 +1,6 @@
 # shellcheck shell=bash
 # Runs start-up files in an interactive shell, and prints bash that repeats their effects, ended by a NUL byte, to
-# descriptor 3. Usage: bash --norc -i startup_files.sh OWN_VARIABLES [FILE]
+# descriptor 97, which no such file uses. Usage: bash --norc -i startup_files.sh OWN_VARIABLES [FILE]
 #
 # The effects are variables, functions, aliases, the umask and limits. A file's output, its `cd`, `set -e` and traps do
 # not reach the script, and its `exit` or `exec zsh` cannot end it.
@@ -87,9 +87,7 @@ skyops_print_effects() {
 
 skyops_finish() {
   # A variable that is read-only in the script's shell, or a limit that it cannot have, is no error worth showing.
-  {
-    printf 'eval %q 2>/dev/null\0' "$(skyops_print_effects)"
-  } >&3
+  printf 'eval %q 2>/dev/null\0' "$(skyops_print_effects)" >&97
   trap - EXIT
   builtin exit 0
 }
@@ -97,13 +95,13 @@ skyops_finish() {
 # shellcheck disable=SC2329 # for the start-up files to call
 exec() { :; }
 
-# One command, so that it is parsed before the files can define aliases. Descriptor 3 is closed for what they start.
+# One command, so that it is parsed before the files can define aliases.
 {
   trap skyops_finish EXIT
   skyops_list_files
   for skyops_file in "${skyops_files[@]}"; do
     # shellcheck source=/dev/null
-    if [ -r "$skyops_file" ]; then source "$skyops_file" 3>&-; fi
+    if [ -r "$skyops_file" ]; then source "$skyops_file"; fi
   done
   skyops_finish
 }

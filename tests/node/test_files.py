@@ -1,0 +1,79 @@
+"""A cluster's files: what files.py decides, and deliver.sh carries out."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from skyops import Launch, Task
+from skyops.appliers.node import bundles, files
+
+ODD_NAMES = ["-rf", "a b", "new\nline", "back\\slash", "*", "$HOME", "日本語", os.fsdecode(b"latin\xe9")]
+
+
+def delivery(sent, workdir, **mounts):
+    stored = {"w": bundles.tar({f"content/{name}": text.encode() for name, text in workdir.items()})}
+    stored |= {name: bundles.tar({"content": text.encode()}) for name, text in mounts.items()}
+    paths = {f"~/sky_workdir/{name}": name for name in mounts}
+    task = Task(workdir=".", file_mounts=paths, content={"workdir": "w"} | paths)
+    return files.changes_since(sent, task, Launch(stored.__getitem__))
+
+
+def sent_files(made):
+    return sorted(f"{to}/{name}" for to, bundle in made.bundles.items() for name in bundles.file_checksums(bundle))
+
+
+def test_only_what_changed_is_sent():
+    first = delivery({}, {"same": "1", "changed": "1", "old/deep/gone": "1", ".git/objects/pack/p": "1"})
+    second = delivery(first.manifest_after, {"same": "1", "changed": "2", "added": "1"})
+    assert sent_files(second) == ["~/sky_workdir/added", "~/sky_workdir/changed"]
+    assert second.outdated_files == ["~/sky_workdir/old/deep/gone", "~/sky_workdir/changed"]
+    assert second.outdated_folders == ["~/sky_workdir/old/deep", "~/sky_workdir/old"]
+    assert delivery(second.manifest_after, {"same": "1", "changed": "2", "added": "1"}).bundles == {}
+
+
+def test_a_mount_inside_the_workdir_is_not_overwritten_by_the_file_that_it_hides():
+    first = delivery({}, {"conf": "1"}, conf="mounted")
+    assert delivery(first.manifest_after, {"conf": "2"}, conf="mounted").bundles == {}
+    assert sent_files(delivery(first.manifest_after, {"conf": "1"})) == ["~/sky_workdir/conf"]
+
+
+def test_a_delivery_that_was_cut_off_is_made_good_even_by_a_revert():
+    first = delivery({}, {"a": "1"})
+    cut_off = delivery(first.manifest_after, {"a": "2", "b": "1"})
+    reverted = delivery(cut_off.manifest_before, {"a": "1"})
+    assert (sent_files(reverted), reverted.outdated_files[0]) == (["~/sky_workdir/a"], "~/sky_workdir/b")
+
+
+@pytest.mark.slow
+def test_edits_on_a_cluster_survive_whatever_git_does_to_other_files(project):
+    for name in (*ODD_NAMES, "kept", "becomes a folder", "becomes a file/inner", "shared/gone", "program"):
+        project.write(f"src/{name}", "from git")
+    project.write("conf", "mounted")
+    project.write("clusters/dev.yaml", "workdir: src\nfile_mounts: {~/conf: conf}")
+    project.apply()
+    home = Path(project.status("dev")["nodes"][0]["home"])
+    workdir = home / "sky_workdir"
+    for name in ("kept", "shared/mine"):
+        (workdir / name).write_text("mine")
+
+    project.remove(*(f"src/{name}" for name in (*ODD_NAMES, "becomes a folder", "becomes a file/inner", "shared/gone")))
+    (project.folder / "src/becomes a file").rmdir()
+    project.write("src/becomes a file", "new")
+    project.write("src/becomes a folder/inner", "new")
+    (project.folder / "src/program").chmod(0o755)
+    project.write("clusters/dev.yaml", "workdir: src")
+    project.apply()
+    on_node = {str(path.relative_to(workdir)): path.read_text() for path in workdir.rglob("*") if path.is_file()}
+    assert on_node == {
+        "kept": "mine",
+        "shared/mine": "mine",
+        "becomes a file": "new\n",
+        "becomes a folder/inner": "new\n",
+        "program": "from git\n",
+    }
+    assert (os.access(workdir / "program", os.X_OK), (home / "conf").exists()) == (True, False)
+
+    project.write("clusters/dev.yaml", "setup: echo no files")
+    project.apply()
+    assert sorted(path.name for path in workdir.rglob("*")) == ["mine", "shared"]
