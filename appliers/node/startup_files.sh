@@ -43,7 +43,7 @@ skyops_print_variables() {
       printf 'export %s=%q\n' "$skyops_name" "${!skyops_name}"
     elif skyops_is_listed "$skyops_name" "$skyops_exported_before"; then
       printf 'unset %s\n' "$skyops_name"
-    elif skyops_is_listed "$skyops_name" "$skyops_defined_before" || [[ $skyops_name == @(BASH*|FUNCNAME|HIST*) ]]; then
+    elif skyops_is_listed "$skyops_name" "$skyops_defined_before" || [[ $skyops_name =~ ^(BASH|FUNCNAME|HIST) ]]; then
       continue # bash's own
     elif skyops_is_listed "$skyops_name" "$skyops_arrays"; then
       skyops_declaration=$(declare -p "$skyops_name")

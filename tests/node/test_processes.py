@@ -39,7 +39,8 @@ def test_marked_processes_are_found_by_environment_or_by_group_and_each_once(any
         (print_own_group >>groups; exec env -i sleep 60) & cleared=$!
         (print_own_group >>groups; MARK="$$;" exec sleep 60) & both=$!
         set +m; disown -a
-        all_are_listed() { [ "$(list_marked_processes "MARK=$$;" groups)" = "$(echo $(printf '%s\\n' $left $cleared $both | sort -n))" ]; }
+        expected=$(echo $(printf '%s\\n' $left $cleared $both | sort -n))
+        all_are_listed() { [ "$(list_marked_processes "MARK=$$;" groups)" = "$expected" ]; }
         wait_until 30 all_are_listed && echo listed
         end_marked_processes "MARK=$$;" groups 30
         no_marked_processes "MARK=$$;" groups && kill $bystander && echo spared

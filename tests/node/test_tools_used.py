@@ -31,9 +31,12 @@ def names(node, kind, field):
 
 
 def programs_called(*texts):
-    trees = [PARSER.parse(text).root_node for text in texts]
+    trees = [PARSER.parse(text.replace(b"<>", b">")).root_node for text in texts]  # the grammar lacks `<>`
+    assert not any(tree.has_error for tree in trees)
     functions = {name for tree in trees for name in names(tree, "function_definition", "name")}
-    commands = {name for tree in trees for name in names(tree, "command", "name") if re.fullmatch(r"[\w.-]+", name)}
+    commands = {
+        name for tree in trees for name in names(tree, "command", "name") if re.fullmatch(r"[a-z][\w.-]*", name)
+    }
     builtins = subprocess.run(["bash", "-c", "compgen -b -k"], capture_output=True, text=True).stdout.split()
     return commands - functions - set(builtins)
 
