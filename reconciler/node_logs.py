@@ -13,19 +13,19 @@ def log_sizes(applier: Applier, run: Observed, rank: int) -> Mapping[Stream, int
     """The bytes in each stream of a rank just now. It works with any applier."""
     if isinstance(applier, SizesLogs):
         return retrying(partial(applier.log_sizes, run, rank))
-    return {stream: _search_end(partial(_read_some, applier, run, rank, stream)) for stream in STREAMS}
+    return {stream: _search_end(partial(read_some, applier, run, rank, stream)) for stream in STREAMS}
 
 
 def read_range(applier: Applier, run: Observed, rank: int, stream: Stream, start: int, end: int) -> bytes:
     """The result is shorter than asked for only if the node no longer has the rest."""
     chunks = []
-    while start < end and (chunk := _read_some(applier, run, rank, stream, start)):
+    while start < end and (chunk := read_some(applier, run, rank, stream, start)):
         chunks.append(chunk[: end - start])
         start += len(chunk)
     return b"".join(chunks)
 
 
-def _read_some(applier: Applier, run: Observed, rank: int, stream: Stream, offset: int) -> bytes:
+def read_some(applier: Applier, run: Observed, rank: int, stream: Stream, offset: int) -> bytes:
     return retrying(partial(applier.log, run, rank, stream, offset))
 
 

@@ -93,6 +93,25 @@ def print_json(document: object) -> None:
     sys.stdout.write(json.dumps(document, indent=2) + "\n")
 
 
+def problems_of(failure: BaseException) -> list["Problem"]:
+    from skyops.specs.model.errors import Problem, ProviderError, SkyopsError
+
+    if isinstance(failure, SkyopsError):
+        problems = list(failure.problems)
+    elif isinstance(failure, typer.TyperException):
+        cause = failure.format_message().replace("Value error, ", "").rstrip(".")
+        context = getattr(failure, "ctx", None)
+        problems = [Problem("usage", f"{cause}. See `{context.command_path if context else 'skyops'} --help`.")]
+    elif isinstance(failure, KeyboardInterrupt | typer.Abort):
+        problems = [Problem("interrupted", "Interrupted.")]
+    elif isinstance(failure, OSError | ProviderError):
+        problems = [Problem("failed", str(failure))]
+    else:
+        message = f"skyops has a bug: {type(failure).__name__}: {failure}. SKYOPS_TRACEBACK=1 shows where."
+        problems = [Problem("internal", message)]
+    return problems
+
+
 def print_problems(problems: Sequence["Problem"], document: dict[str, Any] | None = None) -> None:
     from skyops.reconciler.render.terminal import Paint
 

@@ -1,18 +1,11 @@
-"""Commands that only read: status, logs, events and history."""
+"""Commands that only read: status, events and history."""
 
-import itertools
-import sys
-from collections import deque
-from collections.abc import Iterable
 from fnmatch import fnmatchcase
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
-from skyops.reconciler.cli.common import Invocation, address_argument, command, parsing, print_json, seconds
-
-if TYPE_CHECKING:
-    from skyops.reconciler.logs import Line, Logs
+from skyops.reconciler.cli.common import Invocation, address_argument, command, parsing, seconds
 
 app = typer.Typer()
 
@@ -88,67 +81,6 @@ def status(
         workspace.listener.notice(f"Warning: {note}")
     document = {"total": len(rows), "resources": page, "warnings": [problem_document(each) for each in notes]}
     call.report(document, listing + total, problems)
-
-
-@command(app)
-def logs(
-    call: Invocation,
-    address: Annotated[str, address_argument("A job, a cluster or a service; or a part, as in job/GROUP/TASK.")],
-    follow: Annotated[
-        bool, typer.Option("-f", "--follow", help="Go on until it ends, across restarts and stages.")
-    ] = False,
-    tail: Annotated[int | None, typer.Option(min=0, metavar="N", help="Only the last N lines of each rank.")] = None,
-    provision: Annotated[
-        bool, typer.Option("--provision", help="What came before `run`: placement, files, setup.")
-    ] = False,
-    attempt: Annotated[int | None, typer.Option(min=1, metavar="N", help="Only this attempt.")] = None,
-    rank: Annotated[int | None, typer.Option(min=0, metavar="N", help="Only this rank.")] = None,
-) -> None:
-    """Show the output of `setup` and `run` on every rank, also once the nodes are gone."""
-    from skyops.reconciler.logs import Logs
-    from skyops.reconciler.render.terminal import clock, safe
-
-    workspace = call.open()
-    source = Logs(workspace, address, provision=provision, attempt=attempt)
-    if rank is not None and rank >= (count := source.ranks):
-        raise typer.BadParameter(f"{source.record.address} has ranks 0 to {count - 1}.", param_hint="--rank")
-    if provision and not call.json:
-        events = workspace.archive.events(workspace.project.retention)
-        for event in [each for each in events if each.uid == source.record.uid][::-1]:
-            call.say(safe(f"{clock(event.time)} {event.type} {event.message}".rstrip()))
-    lines: Iterable[Line] = source.so_far(whole=not follow)
-    if tail is not None:
-        last: dict[int, deque[tuple[int, Line]]] = {}
-        for index, line in enumerate(lines):
-            last.setdefault(line.rank, deque(maxlen=tail)).append((index, line))
-        lines = [line for _, line in sorted(itertools.chain(*last.values()))]
-    lines = (line for line in itertools.chain(lines, source.follow() if follow else ()) if rank in (None, line.rank))
-    if call.json:
-        print_json({"lines": [line._asdict() for line in lines]})
-    else:
-        _print_lines(source, lines, flush=follow)
-
-
-def _print_lines(source: "Logs", lines: Iterable["Line"], *, flush: bool) -> None:
-    """Standard output gets the job's own lines, and standard error says where an attempt or a stage begins."""
-    from skyops.specs.model.spec import tasks_of
-
-    shown, record = None, source.record
-    tasks = () if record.composite else tasks_of(record.spec)
-    for line in lines:
-        if shown != (shown := (line.stage, line.attempt)) and tasks and (len(tasks) > 1 or record.attempt > 1):
-            sys.stdout.flush()
-            sys.stderr.write(
-                f"==> {f'stage {tasks[line.stage].name}, ' if len(tasks) > 1 else ''}attempt {line.attempt}\n"
-            )
-        several = (tasks[line.stage].num_nodes if tasks and record.run else source.ranks) > 1
-        whose = ", ".join(filter(None, (line.member, f"rank {line.rank}" * several)))
-        sys.stdout.write(f"{whose and f'[{whose}] '}{line.text}\n")
-        if flush:
-            sys.stdout.flush()
-    if shown is None:
-        detail = f" ({source.record.detail})" if source.record.detail else ""
-        sys.stderr.write(f"{source.record.address} has no such output{detail}.\n")
 
 
 @command(app)

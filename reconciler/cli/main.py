@@ -11,8 +11,8 @@ from typing import Annotated
 
 import typer
 
-from skyops.reconciler.cli import change, cost, gitops, infra, look, operate, project, repair, see
-from skyops.reconciler.cli.common import Directory, Environment, Invocation, print_problems
+from skyops.reconciler.cli import change, cost, gitops, infra, logs, look, operate, project, repair, see
+from skyops.reconciler.cli.common import Directory, Environment, Invocation, print_problems, problems_of
 
 app = typer.Typer(
     help="Keeps ML clusters, jobs, volumes and buckets equal to what a git repository says.",
@@ -20,7 +20,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
-for module in (project, infra, change, gitops, look, cost, see, operate, repair):
+for module in (project, infra, change, gitops, look, logs, cost, see, operate, repair):
     app.add_typer(module.app)
 atexit.register(gc.freeze)  # so that the last collection has nothing to look at
 
@@ -77,21 +77,7 @@ def main() -> int:
 
 
 def _fail(failure: BaseException) -> int:
-    from skyops.specs.model.errors import Problem, ProviderError, SkyopsError
-
-    if isinstance(failure, SkyopsError):
-        problems = list(failure.problems)
-    elif isinstance(failure, typer.TyperException):
-        cause = failure.format_message().replace("Value error, ", "").rstrip(".")
-        context = getattr(failure, "ctx", None)
-        problems = [Problem("usage", f"{cause}. See `{context.command_path if context else 'skyops'} --help`.")]
-    elif isinstance(failure, KeyboardInterrupt | typer.Abort):
-        problems = [Problem("interrupted", "Interrupted.")]
-    elif isinstance(failure, OSError | ProviderError):
-        problems = [Problem("failed", str(failure))]
-    else:
-        message = f"skyops has a bug: {type(failure).__name__}: {failure}. SKYOPS_TRACEBACK=1 shows where."
-        problems = [Problem("internal", message)]
+    problems = problems_of(failure)
     words = " ".join([*sys.argv[1 : sys.argv.index("--") if "--" in sys.argv else None], ""])
     print_problems(
         problems, {} if any(f"{flag} " in words for flag in ("--json", "--format json", "--format=json")) else None

@@ -9,11 +9,10 @@ import msgspec
 
 from skyops.reconciler.fleet import explain
 from skyops.reconciler.node_logs import PARALLEL_READS, log_sizes, read_range
-from skyops.reconciler.state.log_store import Attempt, Index, LogStore, StoredRank, StoredStream, size_text
+from skyops.reconciler.state.log_store import NODE_GONE, Attempt, Index, LogStore, StoredRank, StoredStream, size_text
 from skyops.specs.model.errors import Transient, some_of
 from skyops.specs.model.infra import Applier, Observed, Progress, Stream
 
-NODE_GONE = "its node was gone before the log could be stored"
 _PIECE = 4 << 20
 _BATCH = 32 << 20  # held in memory, and stored in one push
 _SMALLER_TOTALS = (512 << 10, 32 << 10)  # for all ranks together, tried in turn when the store refuses

@@ -14,6 +14,8 @@ from skyops.reconciler.state.store import Store
 from skyops.specs.model.infra import STREAMS, Stream
 from skyops.specs.model.project import LogBucket, Project
 
+NODE_GONE = "its node was gone before the log could be stored"
+
 
 class Attempt(NamedTuple):
     uid: str
@@ -51,8 +53,9 @@ class Index(msgspec.Struct, frozen=True):
 
 
 class Gap(NamedTuple):
-    """Bytes of a stream that cannot be shown, from the offset that was asked for."""
+    """Bytes of a stream that cannot be shown."""
 
+    start: int
     end: int
     reason: str
 
@@ -97,14 +100,16 @@ class LogStore:
         self, attempt: Attempt, rank: int, stream: Stream, stored: StoredStream, start: int, end: int
     ) -> bytes | Gap:
         """Some of the bytes from `start` to `end`, or the gap in which `start` lies."""
+        previous_end = 0
         for piece_start, piece_end in stored.pieces:
             if start < piece_start:
-                return Gap(piece_start, stored.reason)
+                return Gap(previous_end, piece_start, stored.reason)
             if start < piece_end:
                 key = attempt.piece_key(rank, stream, piece_start)
                 data = self.store_of(stored.bucket).get(key, start - piece_start, min(end, piece_end) - start)
-                return data or Gap(piece_end, "this part has expired, or was deleted from the store")
-        return Gap(stored.size, stored.reason)
+                return data or Gap(piece_start, piece_end, "this part has expired, or was deleted from the store")
+            previous_end = piece_end
+        return Gap(previous_end, stored.size, stored.reason)
 
     def prune_bucket(self, oldest: float) -> None:
         if self.bucket:

@@ -216,7 +216,7 @@ def test_restarts_are_counted_and_named_exit_codes_are_not(project):
     project.apply("--wait", code=1)
     row = project.status("job/a")
     assert (row["status"], row["attempt"], row["restarts"], row["exit_code"]) == ("FAILED", 4, 1, 7)
-    assert project.run("logs", "a").out == "try 1\ntry 2\ntry 3\ntry 4\n"
+    assert project.run("logs", "a").out == "".join(f"==> attempt {n}\ntry {n}\n" for n in (1, 2, 3, 4))
     assert project.run("logs", "a", "--attempt", "2").out == "try 2\n"
     assert project.run("logs", "a", "--tail", "1").out == "try 4\n"
     project.run("logs", "a", "--attempt", "5", code=1)
@@ -301,9 +301,13 @@ def test_a_pipeline_runs_in_order_and_retry_resumes_its_stage(project):
     project.run("retry", "flow", "--wait")
     ids = project.lines("ids")
     assert [each.split("_", 1)[1] for each in ids] == ["flow_one_1-0", "flow_two_1-1", "flow_flow-2_1-2"]
-    logs = project.run("logs", "flow")
-    assert logs.out.splitlines() == ["one", *[f"[rank 0] {ids[1]}", f"[rank 1] {ids[1]}"] * 2, "three"]
-    assert "==> stage two, attempt 2" in logs.err
+    second = [f"[rank 0] {ids[1]}", f"[rank 1] {ids[1]}"]
+    assert project.run("logs", "flow").out.splitlines() == [
+        *("==> stage one, attempt 1", "one"),
+        *("==> stage two, attempt 1", *second),
+        *("==> stage two, attempt 2", *second),
+        *("==> stage flow-2, attempt 1", "three"),
+    ]
 
 
 def test_cancel_ends_a_job_for_good(project):
@@ -344,10 +348,11 @@ def test_logs_follow_across_restarts_and_stages_while_a_watcher_moves_the_job(pr
     )
     project.apply()
     follower = project.spawn("logs", "-f", "job/a")
-    assert follower.stdout.readline() == "setup\n"
+    assert [follower.stdout.readline() for _ in range(2)] == ["==> stage a-0, attempt 1\n", "setup\n"]
     watcher = project.spawn("reconcile", "--watch", "--interval", "0.2")
     project.touch("go")
-    assert (follower.stdout.read(), follower.wait()) == ("try 1\nsetup\ntry 2\nunended\n", 0)
+    rest = "try 1\n==> stage a-0, attempt 2\nsetup\ntry 2\n==> stage a-1, attempt 1\nunended\n"
+    assert (follower.stdout.read(), follower.wait()) == (rest, 0)
     watcher.terminate()
     assert watcher.wait() == 0
     provision = project.run("logs", "a", "--provision").out

@@ -65,7 +65,7 @@ def test_a_preempted_job_recovers_by_its_strategy_under_its_task_id(project, clo
     project.apply("--wait")
     row = project.status("job/a")
     assert (row["infra"], row["recoveries"]) == (cloud.place(0, region), 1)
-    assert project.run("logs", "a").out == f"{row['task_id']}\n" * 2
+    assert project.run("logs", "a").out == "".join(f"==> attempt {n}\n{row['task_id']}\n" for n in (1, 2))
 
 
 def test_a_recovery_has_the_same_volume_which_is_formatted_only_when_blank(project, cloud):
@@ -165,7 +165,10 @@ def test_a_vm_that_was_abandoned_before_its_job_arrived_powers_off_and_the_job_s
     off(cloud)
     cloud.configure(project, boot_deadline=None)
     project.apply("--wait")
-    assert (project.run("logs", "a").out, cloud.leftovers()) == ("ran\n", [])
+    assert ([line["text"] for line in project.run("logs", "a", "--json").json["lines"]], cloud.leftovers()) == (
+        ["ran"],
+        [],
+    )
 
 
 def test_a_docker_image_runs_the_job_with_its_volume(project, cloud):

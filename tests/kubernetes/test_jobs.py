@@ -191,7 +191,8 @@ def test_a_pipeline_passes_data_through_a_claim_and_survives_lost_state(project,
     assert project.run("state", "recover", "--json").json["recovered"] == ["cluster/dev", "job/a", "volume/v"]
     assert project.actions() == {}
     project.apply("--wait")
-    assert (project.run("logs", "a").out, kube.names("pvc,configmaps")) == ("passed\n", before)
+    assert project.run("logs", "a").out.endswith("==> stage a-1, attempt 1\npassed\n")
+    assert kube.names("pvc,configmaps") == before
 
 
 @pytest.mark.parametrize(
