@@ -11,12 +11,12 @@ from skyops.appliers.aws import tags
 from skyops.appliers.aws.api import Api, Reply
 from skyops.appliers.aws.groups import Groups, region_of
 from skyops.appliers.aws.instances import Instances, shapes, vm_of
+from skyops.appliers.node.scripts import Setting
 from skyops.appliers.shared.boto import Refused
 from skyops.appliers.vm.cloud import Blobs, Drive, Edits, Fence, Notes, Order, Shape, Vm
 from skyops.appliers.vm.gang import fence_note
 from skyops.specs.model.errors import Fatal, ProviderError, Transient
 from skyops.specs.model.infra import Finding
-from skyops.templates import render
 
 T = TypeVar("T", Fence, Vm, Drive)
 
@@ -96,16 +96,13 @@ class AwsCloud:
         endpoint = settings.get("s3_endpoint_url") or settings.get("endpoint_url")
         return S3Store(bucket, prefix, endpoint, self.regions[0], settings.get("profile"))
 
-    def node_functions(self, place: str, prefix: str) -> str:
-        region, bucket = region_of(place), self._settings.get("results_bucket")
-        home = self._bucket_region if bucket else region
-        return render(
-            "aws/node.sh",
-            region=region,
-            ec2_url=self._api.client("ec2", region).meta.endpoint_url.rstrip("/"),
-            bucket_region=home,
-            bucket_url=bucket and f"{self._api.client('s3', home).meta.endpoint_url.rstrip('/')}/{bucket}/{prefix}",
-        )
+    def node_settings(self, place: str, prefix: str) -> Mapping[str, Setting]:
+        region = region_of(place)
+        settings = {"region": region, "ec2_url": self._api.client("ec2", region).meta.endpoint_url.rstrip("/")}
+        if bucket := self._settings.get("results_bucket"):
+            s3_url = self._api.client("s3", self._bucket_region).meta.endpoint_url.rstrip("/")
+            settings |= {"results_region": self._bucket_region, "results_url": f"{s3_url}/{bucket}/{prefix}"}
+        return settings
 
     @cached_property
     def _bucket_region(self) -> str:

@@ -16,10 +16,10 @@ from skyops.appliers.azure.launch import Launcher
 from skyops.appliers.azure.machines import Machines
 from skyops.appliers.azure.results import Results
 from skyops.appliers.azure.storage import Storage
+from skyops.appliers.node.scripts import Setting
 from skyops.appliers.vm.cloud import Blobs, Drive, Edits, Fence, Notes, Order, Shape, Vm
 from skyops.specs.model.errors import Fatal
 from skyops.specs.model.infra import Finding
-from skyops.templates import render
 
 
 class AzureCloud:
@@ -70,15 +70,13 @@ class AzureCloud:
             raise Fatal("it is a container, and needs `storage_account` under `infra.azure`")
         return Results(self._storage.client(account).get_container_client(container), prefix)
 
-    def node_functions(self, place: str, prefix: str) -> str:
+    def node_settings(self, place: str, prefix: str) -> Mapping[str, Setting]:
         account, _, container = self._settings.get("results_bucket", "").partition("/")
-        return render(
-            "azure/node.sh",
-            manager=self._api.endpoint,
-            results=container and f"{self._storage.url(account)}/{container}/{prefix}",
-            identity=self._identities.theirs,
-            user=self._settings.get("ssh", {}).get("user", "ubuntu"),
-        )
+        return {
+            "manager_url": self._api.endpoint,
+            "results_url": container and f"{self._storage.url(account)}/{container}/{prefix}",
+            "identity": self._identities.theirs,
+        }
 
     def fences(self, note: str, value: str, place: str | None = None) -> list[Fence]:
         return self._fences.having(note, value, place)

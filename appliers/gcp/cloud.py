@@ -10,9 +10,9 @@ from skyops.appliers.gcp.fences import Fences
 from skyops.appliers.gcp.labels import refuse
 from skyops.appliers.gcp.launch import launch
 from skyops.appliers.gcp.network import Network
+from skyops.appliers.node.scripts import Setting
 from skyops.appliers.vm.cloud import Blobs, Drive, Edits, Fence, Notes, Order, Shape, Vm
 from skyops.specs.model.infra import Finding
-from skyops.templates import render
 
 _NAME = {"type": "string", "pattern": "^[a-z]([-a-z0-9]{0,61}[a-z0-9])?$"}
 SETTINGS: dict[str, Any] = {
@@ -62,15 +62,14 @@ class GcpCloud:
 
         return GcsStore(bucket, prefix, self._settings.get("storage_endpoint_url"))
 
-    def node_functions(self, place: str, prefix: str) -> str:
+    def node_settings(self, place: str, prefix: str) -> Mapping[str, Setting]:
         compute = self._api.endpoint_url or "https://compute.googleapis.com"
-        return render(
-            "gcp/node.sh",
-            instances=f"{compute}/compute/v1/projects/{self._api.project}/zones/{leaf(place)}/instances",
-            storage=access.storage_url(self._settings),
-            bucket=self._settings.get("results_bucket"),
-            prefix=prefix,
-        )
+        return {
+            "instances_url": f"{compute}/compute/v1/projects/{self._api.project}/zones/{leaf(place)}/instances",
+            "storage_url": access.storage_url(self._settings),
+            "results_bucket": self._settings.get("results_bucket"),
+            "results_prefix": prefix,
+        }
 
     def fences(self, note: str, value: str, place: str | None = None) -> list[Fence]:
         return self._fences.having(note, value, place)

@@ -11,6 +11,7 @@ thread. A listing is complete, or raises. A write to an object that is gone succ
 from collections.abc import Collection, Mapping, Sequence
 from typing import IO, Any, ClassVar, Literal, Protocol
 
+from skyops.appliers.node.scripts import Setting
 from skyops.specs.model.infra import Finding
 from skyops.specs.model.value import Value
 
@@ -138,15 +139,19 @@ class Cloud(Protocol):
 
     def results(self, bucket: str, prefix: str) -> Blobs: ...
 
-    def node_functions(self, place: str, prefix: str) -> str:
-        """Bash, with curl and the usual tools, that acts as the VM's own identity. Each gives up within a minute.
+    def node_settings(self, place: str, prefix: str) -> Mapping[str, Setting]:
+        """The settings of `node.sh` in the cloud's folder, through which the agent acts as the VM's own identity.
 
-        put KEY FILE   write under `prefix` of the results bucket
-        has KEY        succeed if that is there
-        stamp VALUE    set this VM's note `stamp`
-        preempted      succeed if the cloud has given notice
-        device ID      print the path at which that drive is, or will be
-        release        only where a power-off does not end the charge for the machine: end it
+        That file defines these functions, with curl and the usual tools. Each gives up within a minute.
+            cloud_put KEY FILE        write under `prefix` of the results bucket
+            cloud_has KEY             succeed if that is there
+            cloud_tag_result VALUE    set this VM's note `stamp`
+            cloud_is_preempted        succeed if the cloud has given notice
+            cloud_device_path ID      print the path at which that drive is, or will be
+        It may also define:
+            cloud_start               called once, before all others
+            cloud_rescan_disk PATH    make the kernel see a disk's new size
+            cloud_power_off           where `poweroff` does not end the charge for the machine: end it
         """
 
     def fences(self, note: str, value: str, place: str | None = None) -> list[Fence]:

@@ -1,28 +1,28 @@
 """Brings a gang's VMs to what is wanted. Each call takes the steps that are possible now, and returns."""
 
 import json
-import re
-import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
+from skyops.appliers.node.scripts import Setting
 from skyops.appliers.shared import identity, runs
 from skyops.appliers.vm import marks
 from skyops.appliers.vm.cloud import Cloud, Order, Vm
 from skyops.appliers.vm.gang import ALIVE, Gang, fence_name, fence_note
 from skyops.appliers.vm.market import Market, container_of
-from skyops.appliers.vm.ssh import ACTIVITY, Ssh
+from skyops.appliers.vm.ssh import ACTIVITY, STATE, Ssh
+from skyops.appliers.vm.user_data import user_data
 from skyops.specs.model.errors import Fatal, NoCapacity, ProviderError, Transient
 from skyops.specs.model.fields import plain
 from skyops.specs.model.infra import NodeGroup, Offer, Run
 from skyops.specs.model.resources import DISK_SIZE
+from skyops.specs.model.spec import DEFAULT_GRACE_PERIOD
 from skyops.specs.model.value import digest
-from skyops.templates import render
 
 HOME = "/var/lib/skyops"
 OTHER_BUCKET = "`results_bucket` has changed since its VMs were launched. Set it back, or launch anew with --replace"
-_MOST_SCRIPT = 16_000  # bytes, on EC2
+_VOLUMES = "/mnt/skyops"
 _WINDING_UP = 3600  # seconds; ample for the last logs and the result
 
 
@@ -107,7 +107,7 @@ class Nodes:
 
     def on_host(self, vm: Vm, script: str, stdin: bytes = b"") -> None:
         """Once the VM has mounted its volumes and started its container."""
-        check = f"cat {ACTIVITY}/../failure 2>/dev/null; [ -e {ACTIVITY}/../ready ] || exit 0; {script} && echo done"
+        check = f"cat {STATE}/failure 2>/dev/null; [ -e {STATE}/ready ] || exit 0; {script} && echo done"
         try:
             said = self.ssh.shell(vm, on_host=True).run(check, stdin).decode(errors="replace").strip()
         except Transient as failure:
@@ -137,7 +137,7 @@ class Nodes:
         notes = self._notes(gang, want, role) | marks.label_note(resources.labels)
         notes |= {"fence": fence_note(fence), "try": str(want.mark.attempt)}
         notes |= {key: value for key, value in (("timer", timer), ("container", container and "1")) if value}
-        script = self._script(gang, want, role, timer, container, gpus=shape.gpus > 0)
+        settings = self._agent_settings(gang, want, role, container, gpus=shape.gpus > 0)
         order = Order(
             fence,
             digest([gang.id, want.mark.attempt, gang.place, first, many, fence.id])[:32],
@@ -146,45 +146,52 @@ class Nodes:
             shape,
             at.spot,
             at.image or self.cloud.image(region, None, gpu=shape.gpus > 0),
-            script,
+            user_data(self.cloud.name, settings, autostop=timer),
             notes,
             resources.labels,
             (resources.disk_size or DISK_SIZE) + sum(each.size or 0 for each in want.scratch.values()),
             resources.disk_tier,
             self.ssh.public_key,
-            self._lifetime(job),
+            self._lifetime(want, job),
         )
         if not self.cloud.launch(order):
             raise NotYet("the cloud is catching up with earlier calls")
 
-    def _lifetime(self, job: Run | None) -> int | None:
+    def _lifetime(self, want: NodeGroup, job: Run | None) -> int | None:
         """None for a job with a mounted bucket: once it has ended, sending what it wrote takes as long as it needs."""
         if not job or not job.task.max_duration or any(each.mode != "COPY" for each in job.buckets):
             return None
-        return self.boot_deadline + job.task.max_duration + _WINDING_UP
+        return self.boot_deadline + job.task.max_duration + _grace_period(want) + _WINDING_UP
 
-    def _script(self, gang: Gang, want: NodeGroup, role: str, timer: str, container: str | None, *, gpus: bool) -> str:
-        agent = render(
-            "vm/agent.sh",
-            functions=self.cloud.node_functions(gang.place, prefix_of(gang)),
-            activity=ACTIVITY,
-            gang=gang.id,
-            uid=want.mark.uid,
-            job=role == "job",
-            peers=want.count > 1,
-            has_bucket=bool(self.bucket),
-            stamps=self.cloud.stamps,
-            deadline=self.boot_deadline,
-            user=self.ssh.user,
-            drives=list(dict.fromkeys(each.disk.id for each in want.attachments)),
-            links=shlex.quote("".join(_links(want)) + ":"),
-            container=container,
-            gpus=gpus,
-        )
-        agent = re.sub(r"(?m)^ +|^ *#(?!!).*\n|^\n", "", agent)
-        if len((script := render("vm/boot.sh", agent=agent, timer=timer, user=self.ssh.user)).encode()) > _MOST_SCRIPT:
-            raise Fatal("its volumes and their paths do not fit a VM's user data. Mount fewer")
-        return script
+    def _agent_settings(
+        self, gang: Gang, want: NodeGroup, role: str, container: str | None, *, gpus: bool
+    ) -> dict[str, Setting]:
+        """agent.sh, and each file that it sources, describes those that it reads."""
+        disks = list(dict.fromkeys(attachment.disk.id for attachment in want.attachments))
+        return {
+            "role": role,
+            "gang": gang.id,
+            "uid": want.mark.uid,
+            "node_count": want.count,
+            "runs": f"{HOME}/runs",
+            "state": STATE,
+            "activity": ACTIVITY,
+            "boot_deadline": self.boot_deadline,
+            "grace_period": _grace_period(want),
+            "has_bucket": bool(self.bucket),
+            "can_tag": self.cloud.stamps,
+            "user": self.ssh.user,
+            "volumes": _VOLUMES,
+            "disks": disks,
+            "link_targets": [
+                f"{_VOLUMES}/{disks.index(attachment.disk.id)}/{attachment.sub_path or ''}"
+                for attachment in want.attachments
+            ],
+            "link_paths": [attachment.path for attachment in want.attachments],
+            "image": container,
+            "has_gpus": gpus,
+            **self.cloud.node_settings(gang.place, prefix_of(gang)),
+        }
 
     def _attach(self, vm: Vm, want: NodeGroup) -> None:
         for id_ in {each.disk.id for each in want.attachments}.difference(vm.drives):
@@ -214,8 +221,5 @@ def cluster_notes(want: NodeGroup, *, changing: bool) -> dict[str, str | None]:
     }
 
 
-def _links(want: NodeGroup) -> Iterator[str]:
-    drives = list(dict.fromkeys(each.disk.id for each in want.attachments))
-    for each in want.attachments:
-        target = shlex.quote(f"/mnt/skyops/{drives.index(each.disk.id)}/{each.sub_path or ''}")
-        yield f"link {target} {runs.node_path(each.path)} && "
+def _grace_period(want: NodeGroup) -> int:
+    return DEFAULT_GRACE_PERIOD if want.grace_period is None else want.grace_period

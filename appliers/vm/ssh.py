@@ -22,7 +22,8 @@ from skyops.appliers.vm.cloud import Cloud, Vm
 from skyops.specs.model.errors import Fatal, Transient
 from skyops.specs.model.value import digest
 
-ACTIVITY = "/run/skyops/activity"
+STATE = "/run/skyops"  # the agent's, until the next boot
+ACTIVITY = f"{STATE}/activity"
 PRIVATE = ("10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16")
 _HOST_KEY = re.compile(r"skyops host key: (ssh-ed25519 [A-Za-z0-9+/]{68})\s")
 _OPTIONS = (

@@ -94,10 +94,11 @@ def test_a_vm_that_goes_with_no_word_is_lost_and_does_not_run_again(project, clo
     ("spec", "seconds"),
     [
         ("", None),
-        ("max_duration: 2h\nfile_mounts: {/in: {name: acme-own, mode: COPY}}", str(600 + 7200 + 3600)),
+        ("max_duration: 2h\nfile_mounts: {/in: {name: acme-own, mode: COPY}}", str(600 + 7200 + 30 + 3600)),
+        ("max_duration: 2h\ngrace_period: 50m", str(600 + 7200 + 3000 + 3600)),
         ("max_duration: 2h\nfile_mounts: {/out: {name: acme-own}}", None),
     ],
-    ids=["no limit", "copy", "mount"],
+    ids=["no limit", "copy", "grace period", "mount"],
 )
 def test_gcp_gets_a_time_limit_that_cuts_no_job_or_upload_short(project, site_of, spec, seconds):
     gcp = site_of("gcp", boots=False)

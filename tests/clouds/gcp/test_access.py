@@ -6,6 +6,7 @@ import pytest
 import yaml
 
 from skyops.appliers.gcp import access
+from skyops.appliers.node.scripts import standalone_script
 from tests.clouds.gcp.calls import (
     ACCOUNT,
     NOTES,
@@ -116,20 +117,20 @@ def test_the_node_functions_in_a_guest(tmp_path, gcs):
     with Hypervisor(tmp_path / "vms") as hypervisor, FakeGce(tmp_path / "gce", hypervisor, gcs) as gce:
         bucket = gcs.bucket()
         cloud = connect(gce, service_account=ACCOUNT, results_bucket=bucket, storage_endpoint_url=gcs.url)
-        functions = "set -euo pipefail\n" + cloud.node_functions(PLACE, "runs/it's")
+        functions = "set -euo pipefail\n" + standalone_script("gcp/node.sh", **cloud.node_settings(PLACE, "runs/it's"))
         [vm], drive = launched(cloud, spot=True, script=f"#!/bin/bash\n{functions}\necho booted"), new_drive(cloud)
         guest = gce.guest("gang-0")
         for _ in range(2):
-            guest.run(f"{functions}\nstamp first; stamp exit-3")
+            guest.run(f"{functions}\ncloud_tag_result first; cloud_tag_result exit-3")
         assert (listed(cloud)[0].notes, listed(cloud)[0].labels) == (NOTES | {"stamp": "exit-3"}, {"team": "vision"})
         assert "booted" in cloud.console(vm)
         cloud.attach(vm, drive.id)
-        guest.run(f'{functions}\ntest -b "$(device {drive.id})"')
-        for false in ("preempted", "has 'u1/a b&c'"):
+        guest.run(f'{functions}\ntest -b "$(cloud_device_path {drive.id})"')
+        for false in ("cloud_is_preempted", "cloud_has 'u1/a b&c'"):
             assert guest.run(f"{functions}\n{false}", check=False).returncode in (1, 22)
-        guest.run(f"{functions}\nprintf 'a\\0\\n' >/tmp/log; put 'u1/a b&c' /tmp/log; has 'u1/a b&c'")
+        guest.run(f"{functions}\nprintf 'a\\0\\n' >/tmp/log; cloud_put 'u1/a b&c' /tmp/log; cloud_has 'u1/a b&c'")
         assert cloud.results(bucket, "runs/it's").get("u1/a b&c") == b"a\0\n"
-        wait = "until preempted; do sleep 0.1; done; put u1/notice /tmp/log"
+        wait = "until cloud_is_preempted; do sleep 0.1; done; cloud_put u1/notice /tmp/log"
         guest.run(f"{functions}\n(trap '' TERM HUP; {wait}) </dev/null >/dev/null 2>&1 &")
         gce.preempt("gang-0")
         assert "u1/notice" in cloud.results(bucket, "runs/it's").keys("u1")

@@ -1,0 +1,123 @@
+# shellcheck shell=bash
+# What the agent of a VM needs of Azure. `Cloud.node_settings` describes the functions whose names start with `cloud_`.
+#
+# Settings:
+#   CFG_MANAGER_URL   Resource Manager's
+#   CFG_RESULTS_URL   of our prefix in the results container
+#   CFG_IDENTITY      the id of the user's own identity, if VMs have that and not their gang's
+
+cloud_start() {
+  until vm_id=$(read_instance_field resourceId) && vm_priority=$(read_instance_field priority); do sleep 1; done
+  # A gang's identity has the name of its VMs, without the rank.
+  local named_as_vm=${vm_id/Microsoft.Compute\/virtualMachines/Microsoft.ManagedIdentity/userAssignedIdentities}
+  identity_id=${CFG_IDENTITY:-${named_as_vm%-*}}
+  watch_ssh_keys &
+}
+
+# read_metadata PATH
+read_metadata() {
+  curl -fsS -m 5 --retry 2 --noproxy '*' -H Metadata:true "http://169.254.169.254/metadata/$1"
+}
+
+read_instance_field() {
+  read_metadata "instance/compute/$1?api-version=2021-02-01&format=text"
+}
+
+# authorized_request AUDIENCE CURL_ARGUMENT...: the token goes by standard input, where no other process can see it.
+authorized_request() {
+  read_metadata "identity/oauth2/token?api-version=2018-02-01&resource=$1&msi_res_id=$identity_id" |
+    sed -n 's/.*"access_token" *: *"\([^"]*\)".*/Authorization: Bearer \1/p' |
+    curl -fsS -m 20 --retry 2 --retry-max-time 15 -o /dev/null -H @- -H Expect: "${@:2}"
+}
+
+# vm_request METHOD PATH [BODY]
+vm_request() {
+  authorized_request "$CFG_MANAGER_URL/" -H 'Content-Type: application/json' -X "$1" -d "$3" "$CFG_MANAGER_URL$vm_id/$2"
+}
+
+# blob_request KEY CURL_ARGUMENT...
+blob_request() {
+  authorized_request https://storage.azure.com/ -H 'x-ms-version: 2023-11-03' \
+    -H "x-ms-date: $(LC_ALL=C date -u '+%a, %d %b %Y %T GMT')" "${@:2}" "$CFG_RESULTS_URL/$1"
+}
+
+cloud_put() {
+  blob_request "$1" -T "$2" -H 'x-ms-blob-type: BlockBlob'
+}
+
+cloud_has() {
+  blob_request "$1" -I 2>/dev/null
+}
+
+cloud_tag_result() {
+  vm_request PATCH 'providers/Microsoft.Resources/tags/default?api-version=2021-04-01' \
+    '{"operation":"Merge","properties":{"tags":{"skyops-stamp":"'"$1"'"}}}'
+}
+
+cloud_is_preempted() {
+  [ "$vm_priority" = Spot ] && [[ $(read_metadata 'scheduledevents?api-version=2020-07-01') == *'"Preempt"'* ]]
+}
+
+# A VM that only powers off is still billed. The role that lets it deallocate can take ten minutes to count.
+cloud_power_off() {
+  for _ in {1..90}; do
+    if vm_request POST 'deallocate?api-version=2024-07-01'; then return; fi
+    sleep 10
+  done
+  poweroff
+}
+
+# cloud_device_path GROUP/NAME: a disk is known only by its LUN, which is looked up once.
+cloud_device_path() {
+  local lun_file=$CFG_STATE/lun.${1/\//.} lun path
+  if [ ! -s "$lun_file" ]; then find_lun "$1" >"$lun_file"; fi
+  [ -s "$lun_file" ] || return
+  lun=$(<"$lun_file")
+  for path in "/dev/disk/azure/data/by-lun/$lun" "/dev/disk/azure/scsi1/lun$lun"; do
+    if [ -b "$path" ]; then break; fi
+  done
+  echo "$path"
+}
+
+# find_lun GROUP/NAME
+find_lun() {
+  local group=${1%/*} name=${1#*/} index=0 disk_id
+  while disk_id=$(read_instance_field "storageProfile/dataDisks/$index/managedDisk/id" 2>/dev/null); do
+    if [[ ${disk_id,,} == */"$group"/providers/*/"$name" ]]; then
+      read_instance_field "storageProfile/dataDisks/$index/lun"
+      return
+    fi
+    index=$((index + 1))
+  done
+}
+
+# A disk on SCSI shows a new size only when it is asked to look.
+cloud_rescan_disk() {
+  local device
+  device=$(readlink -f "$1")
+  echo 1 2>/dev/null >"/sys/class/block/${device##*/}/device/rescan"
+}
+
+# The VM's user data lists the keys that may log in. skyops edits it while the VM runs.
+watch_ssh_keys() {
+  local keys installed=''
+  while :; do
+    if keys=$(read_instance_field userData) && [ "$keys" != "$installed" ]; then
+      install_ssh_keys "$keys" && installed=$keys
+    fi
+    sleep 1
+  done
+}
+
+# install_ssh_keys BASE64: of lines "EXPIRY KEY". They replace the keys that were installed before, and no others.
+install_ssh_keys() {
+  local file expiry key
+  file=$(home_of "$CFG_USER")/.ssh/authorized_keys
+  {
+    grep -v ' skyops$' "$file"
+    base64 -d <<<"$1" | while read -r expiry key; do
+      echo "expiry-time=\"$(date -d "@$expiry" +%Y%m%d%H%M%S)\" $key skyops"
+    done
+  } >"$file.new" || return
+  chown "$CFG_USER:" "$file.new" && chmod 600 "$file.new" && mv "$file.new" "$file"
+}

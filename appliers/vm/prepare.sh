@@ -1,0 +1,119 @@
+# shellcheck shell=bash
+# Prepares a VM for runs: mounts its volumes, starts its container, and links each volume to where the task wants it.
+#
+# skyops waits for one of two records in $CFG_STATE:
+#   ready     runs can start
+#   failure   why they cannot
+#
+# Settings:
+#   CFG_USER                          who runs the scripts, outside a container
+#   CFG_DISKS                         the id of each volume's disk. The first is mounted at CFG_VOLUMES/0, and so on
+#   CFG_VOLUMES
+#   CFG_LINK_TARGETS, CFG_LINK_PATHS  a folder of a volume, and its path in the task, where ~ is the home
+#   CFG_IMAGE, CFG_HAS_GPUS           of the container, if there is one
+
+disk_sizes=()
+
+# prepare_node: fails without a record while it must wait, as for a disk that is not attached yet.
+prepare_node() {
+  local index
+  id "$CFG_USER" >/dev/null 2>&1 || return
+  for index in "${!CFG_DISKS[@]}"; do
+    mount_volume "${CFG_DISKS[index]}" "$CFG_VOLUMES/$index" || return
+  done
+  if [ -n "$CFG_IMAGE" ]; then
+    start_container || return
+    try_step "in the image: " docker exec skyops bash -c "$(print_link_script 0)" || return
+  else
+    try_step "" env "HOME=$(home_of "$CFG_USER")" bash -c "$(print_link_script "$CFG_USER")" || return
+  fi
+  rm -f "$CFG_STATE/failure"
+  : >"$CFG_STATE/ready"
+}
+
+# try_step PREFIX COMMAND...: if the command fails, records the prefix and the end of its output as the failure.
+try_step() {
+  local output
+  output=$("${@:2}" 2>&1) && return
+  if ((${#output} > 180)); then output=${output: -180}; fi
+  echo "$1$output" >"$CFG_STATE/failure"
+  return 1
+}
+
+home_of() {
+  getent passwd "$1" | cut -d: -f6
+}
+
+# mount_volume DISK_ID FOLDER: a disk is formatted only if it can be read, and blkid has found nothing at all on it.
+mount_volume() {
+  local id=$1 folder=$2 device owner
+  if mountpoint -q "$folder"; then return; fi
+  device=$(cloud_device_path "$id")
+  is_readable_disk "$device" || return
+  blkid -p "$device" >/dev/null
+  if [ $? = 2 ]; then
+    owner=$(id -u "$CFG_USER"):$(id -g "$CFG_USER")
+    try_step "cannot format $id: " mkfs.ext4 -q -m 0 -E "root_owner=$owner" "$device" || return
+  fi
+  try_step "cannot mount $id: " mkdir -p "$folder" || return
+  try_step "cannot mount $id: " mount "$device" "$folder"
+}
+
+is_readable_disk() {
+  [ -b "$1" ] && head -c 4096 "$1" >/dev/null
+}
+
+# grow_volumes: makes each file system as large as its disk, which may have been resized.
+grow_volumes() {
+  local index device size
+  for index in "${!CFG_DISKS[@]}"; do
+    device=$(cloud_device_path "${CFG_DISKS[index]}")
+    # shellcheck disable=SC2154 # agent.sh counts it
+    if ((tick % 30 == 29)); then cloud_rescan_disk "$device"; fi
+    size=$(blockdev --getsize64 "$device")
+    if [ "$size" != "${disk_sizes[index]}" ]; then
+      { resize2fs "$device" || xfs_growfs "$CFG_VOLUMES/$index"; } >/dev/null 2>&1
+      disk_sizes[index]=$size
+    fi
+  done
+}
+
+# The container only sleeps. skyops starts runs in it with `docker exec`.
+start_container() {
+  local path options=(--name skyops --network host --ipc host --pid host --privileged --user root)
+  command -v docker >/dev/null || skyops-install docker.io
+  mkdir -p "$CFG_VOLUMES"
+  if docker start skyops >/dev/null 2>&1; then return; fi
+  if [ -n "$CFG_HAS_GPUS" ]; then options+=(--gpus all); fi
+  for path in "$CFG_RUNS" "$CFG_STATE" "$CFG_VOLUMES" /usr/local/bin/skyops-install; do
+    options+=(-v "$path:$path")
+  done
+  try_step "the image cannot be pulled or started: " \
+    docker run -d "${options[@]}" --entrypoint sleep "$CFG_IMAGE" 2147483647
+}
+
+# print_link_script OWNER: bash that makes the links. It is text because it may have to run in the container.
+print_link_script() {
+  local index
+  declare -f link_volume make_owned_folder
+  for index in "${!CFG_LINK_PATHS[@]}"; do
+    printf 'link_volume %q %q %q || exit\n' "$1" "${CFG_LINK_TARGETS[index]}" "${CFG_LINK_PATHS[index]}"
+  done
+}
+
+# link_volume OWNER TARGET PATH: what the image has at the path is kept, as PATH.hidden.
+link_volume() {
+  local owner=$1 target=$2 path=$3
+  if [ "${path:0:1}" = "~" ]; then path=$HOME${path:1}; fi
+  make_owned_folder "$owner" "$target" || return
+  if [ -L "$path" ]; then return 0; fi
+  make_owned_folder "$owner" "${path%/*}/" || return
+  if [ -e "$path" ]; then mv "$path" "$path.hidden" || return; fi
+  ln -s "$target" "$path"
+}
+
+# make_owned_folder OWNER FOLDER: a folder that exists keeps its owner.
+make_owned_folder() {
+  if [ -d "$2" ]; then return 0; fi
+  mkdir -p "$2" && chown "$1" "$2"
+}
