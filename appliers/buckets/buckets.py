@@ -17,7 +17,7 @@ from skyops.specs.model.spec import Bucket, Volume
 class Buckets(ABC):
     narrow = False  # as in `marks.written`
     suffix = ""  # what follows a bucket's name in its URL
-    keys: tuple[str, ...]  # as in `Access`; templates/node/buckets.sh.j2 reads them
+    keys: tuple[str, ...]  # as in `Access`; appliers/node/rclone.sh reads them
 
     def __init__(self, store: str, regions: Mapping[str, str], endpoint: str | None) -> None:
         """`regions` are by place."""

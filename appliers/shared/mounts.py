@@ -1,15 +1,14 @@
 """The files with which a node uploads to buckets, copies from them and mounts them, all by rclone."""
 
 import posixpath
-import shlex
 from collections.abc import Callable
 from typing import Any
 
+from skyops.appliers.node.scripts import NodePath, standalone_script
 from skyops.specs.model.buckets import PUBLIC
 from skyops.specs.model.errors import Fatal
-from skyops.specs.model.infra import Access, BucketMount, Launch, Run
+from skyops.specs.model.infra import Access, BucketMount, Launch, Run, Upload
 from skyops.specs.model.value import digest
-from skyops.templates import render
 
 # Even a plain mount writes through a cache, without which rclone can neither append nor seek.
 _MODES: dict[str, dict[str, Any]] = {
@@ -22,37 +21,67 @@ _PRESETS: dict[str, dict[str, Any]] = {
 }
 
 
-def files(run: Run, launch: Launch, destination: Callable[[str], object], identity: str) -> dict[str, bytes]:
-    """`destination` gives a path on the node as bash text."""
-    bundles = sorted({upload.bundle for mount in run.buckets for upload in mount.uploads})
-    entries = [
-        {"path": destination(mount.path), "mount": mount, "flags": _flags(mount), **_reach(mount, launch)}
-        | {"uploads": [(each, digest(each.source)[:16], posixpath.basename(each.source)) for each in mount.uploads]}
-        for mount in run.buckets
-    ]
-    recovery = not run.resident and run.mark.attempt > 1
-    texts = {"buckets.sh": render("node/buckets.sh", entries=entries, identity=identity, recovery=recovery, run=run)}
-    if any(mount.mode != "COPY" for mount in run.buckets):
-        texts["tend.sh"] = render("node/tend.sh")
+def files(run: Run, launch: Launch, destination: Callable[[str], NodePath], identity: str) -> dict[str, bytes]:
+    """`destination` gives the path on the node for a key of `file_mounts`.
+
+    The script expands a path's `~` itself, as the run's envs may set another HOME.
+    """
+    buckets = run.buckets
+    accesses = [_access(bucket, launch) for bucket in buckets]
+    flags = [(index, flag) for index, bucket in enumerate(buckets) for flag in _flags(bucket)]
+    uploads = [(index, upload) for index, bucket in enumerate(buckets) for upload in bucket.uploads]
+    texts = {
+        "buckets.sh": standalone_script(
+            "node/buckets.sh",
+            paths=[destination(bucket.path).path for bucket in buckets],
+            modes=[bucket.mode for bucket in buckets],
+            urls=[bucket.url for bucket in buckets],
+            endpoints=[access.endpoint for access in accesses],
+            regions=[bucket.region or access.region for bucket, access in zip(buckets, accesses, strict=True)],
+            stores=[_scheme(bucket).upper().replace("-", "_") for bucket in buckets],
+            flags=[flag for _, flag in flags],
+            flag_buckets=[index for index, _ in flags],
+            upload_buckets=[index for index, _ in uploads],
+            upload_bundles=[upload.bundle for _, upload in uploads],
+            upload_histories=[digest(upload.source)[:16] for _, upload in uploads],
+            upload_names=[posixpath.basename(upload.source) for _, upload in uploads],
+            upload_folders=[_folder_in_bucket(upload) for _, upload in uploads],
+            identity=identity,
+            first_node=run.mark.node,
+            is_recovery=not run.resident and run.mark.attempt > 1,
+            resident=run.resident,
+        )
+    }
+    if any(bucket.mode != "COPY" for bucket in buckets):
+        texts["tend.sh"] = standalone_script("node/mount_daemon.sh")
     scripts = {name: text.encode(errors="surrogateescape") for name, text in texts.items()}
+    bundles = sorted({upload.bundle for _, upload in uploads})
     return scripts | {f"{bundle}.tar": launch.bundle(bundle) for bundle in bundles}
 
 
-def _reach(mount: BucketMount, launch: Launch) -> dict[str, str]:
-    scheme = mount.url.partition("://")[0]
+def _scheme(bucket: BucketMount) -> str:
+    return bucket.url.partition("://")[0]
+
+
+def _access(bucket: BucketMount, launch: Launch) -> Access:
+    scheme = _scheme(bucket)
     access = launch.access.get(scheme, Access())
     if not access.endpoint and scheme not in PUBLIC:
-        raise Fatal(f"{mount.url} needs the store {scheme} under `infra.s3.stores`")
-    region = mount.region or access.region
-    return {"endpoint": access.endpoint or "", "region": region or "", "keys": scheme.upper().replace("-", "_")}
+        raise Fatal(f"{bucket.url} needs the store {scheme} under `infra.s3.stores`")
+    return access
 
 
-def _flags(mount: BucketMount) -> str:
-    kind, _, access = (mount.preset or "").rpartition("_")
-    options = (
-        {"vfs_write_back": "1s", "read_only": access == "RO"} | _MODES.get(mount.mode, {}) | _PRESETS.get(kind, {})
-    )
-    return shlex.join(
+def _folder_in_bucket(upload: Upload) -> str:
+    name = posixpath.basename(upload.source)
+    return name if upload.nested and name != "." else ""
+
+
+def _flags(bucket: BucketMount) -> list[str]:
+    """Runs share a mount only if these are the same, and in the same order."""
+    kind, _, access = (bucket.preset or "").rpartition("_")
+    options = {"vfs_write_back": "1s", "read_only": access == "RO"}
+    options |= _MODES.get(bucket.mode, {}) | _PRESETS.get(kind, {}) | bucket.options
+    return [
         f"--{key.replace('_', '-')}={str(value).lower() if isinstance(value, bool) else value}"
-        for key, value in (options | mount.options).items()
-    )
+        for key, value in options.items()
+    ]

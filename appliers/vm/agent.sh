@@ -39,6 +39,10 @@ main() {
   chmod 1777 "$CFG_ACTIVITY"
   cp "${0%/*}/autostop" "$CFG_ACTIVITY/"
   print_host_key >>/dev/console
+  keep_node
+}
+
+keep_node() {
   trap '' HUP
   trap 'shut_down; exit' TERM INT
   reset_idle_timer

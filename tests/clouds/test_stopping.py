@@ -46,6 +46,16 @@ def test_a_stopped_job_powers_off_and_the_bucket_has_what_its_handler_printed(cl
         assert applier.log_sizes(observed, 0)["run"] == len("ready\nsaved\n")
 
 
+def test_without_a_bucket_a_stopped_jobs_vm_stays_on_with_what_its_handler_printed(site_of):
+    aws = site_of("aws", boots=True)
+    driver = driver_for(aws, results_bucket=None)
+    run = started(driver)
+    assert driver.applier.stop_run(driver.one(run)) > 0
+    ended = driver.reaches(run, Progress.INTERRUPTED)
+    assert driver.log(run) == "ready\nsaved\n"
+    assert driver.applier.log_sizes(ended, 0)["run"] == len("ready\nsaved\n")
+
+
 def test_a_vm_that_ssh_cannot_reach_holds_up_neither_its_peer_nor_the_delete(site_of):
     aws = site_of("aws", boots=True)
     driver = driver_for(aws)
