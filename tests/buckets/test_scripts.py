@@ -1,12 +1,11 @@
 """The functions of the bucket scripts, with a stand-in for rclone."""
 
-import shutil
 import subprocess
 
 import pytest
 
-from tests.rigs import servers
-from tests.rigs.bash import Script
+from tests.rigs.node import busybox_path
+from tests.rigs.stand_ins import Script
 
 KEYS = {"AWS_ACCESS_KEY_ID": "id", "AWS_SECRET_ACCESS_KEY": "key"}
 
@@ -14,13 +13,7 @@ KEYS = {"AWS_ACCESS_KEY_ID": "id", "AWS_SECRET_ACCESS_KEY": "key"}
 @pytest.fixture(params=["this machine's tools", "busybox"])
 def tools(request, tmp_path):
     """A PATH."""
-    if request.param != "busybox":
-        return None
-    if not shutil.which("busybox"):
-        servers.unavailable("busybox is not installed")
-    (folder := tmp_path / "busybox").mkdir()
-    subprocess.run([shutil.which("busybox"), "--install", "-s", folder], check=True)
-    return folder
+    return busybox_path(tmp_path / "busybox") if request.param == "busybox" else None
 
 
 @pytest.mark.parametrize("path", ["", "/data", "/home/zoë/it's a *\\\n名", "/long" * 70])

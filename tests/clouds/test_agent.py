@@ -13,8 +13,8 @@ from skyops import Fatal
 from skyops.appliers.vm import board
 from skyops.appliers.vm.user_data import user_data
 from skyops.specs.model.infra import Progress, Rank
-from tests.rigs.bash import Script
 from tests.rigs.project import eventually
+from tests.rigs.stand_ins import Script
 
 RUN = "uid-0-1"
 PUT = 'mkdir -p "bucket/${1%/*}" && cp "$2" "bucket/$1"'
