@@ -1,92 +1,113 @@
-"""Volumes as folders: on one host, or in the folder that a pool's hosts share."""
+"""The lifecycle of a volume: a folder on one host, or in the folder that a pool's hosts share."""
 
-import shlex
+from typing import Any
 
 from msgspec.structs import replace
 
-from skyops.appliers.hosts.host import FORMAT, Host, Part, Seen
+from skyops.appliers.hosts.objects import Gang, StoredVolume, new_name
 from skyops.appliers.hosts.pool import Pool
 from skyops.specs.model.errors import Fatal, NoCapacity
-from skyops.specs.model.infra import Disk, Mark, Observed, Phase
-from skyops.specs.model.spec import Volume, is_under, short_name
+from skyops.specs.model.infra import Disk, Mark, Observed, Offer, Phase
+from skyops.specs.model.spec import Volume, short_name
 
 
-def id_of(seen: Seen) -> str:
-    return f"{seen.host.name}:{seen.part.path}"
+def offer(pool: Pool, volume: Volume) -> Offer:
+    if volume.config.get("host_path") and not volume.use_existing:
+        raise NoCapacity("`config.host_path` names a directory that exists, so it needs `use_existing: true`.")
+    pool.volume_host(volume)
+    return Offer(pool.infra, hourly=0)
 
 
-def observed(seen: Seen) -> Observed:
-    part = seen.part
-    _refuse_unmounted(seen)
-    phase = Phase.DELETING if part.deleting else Phase.UP if seen.there else Phase.OFF
-    info = {"path": id_of(seen)}
-    return Observed("disk", id_of(seen), part.infra, part.mark, phase, part.fields, adopted=part.adopted, info=info)
+def observed(stored: StoredVolume) -> Observed:
+    _refuse_unmounted(stored)
+    phase = Phase.UP if stored.exists else Phase.OFF
+    if stored.deleting:
+        phase = Phase.DELETING
+    id_ = stored.id
+    return Observed(
+        "disk", id_, stored.infra, stored.mark, phase, stored.fields, adopted=stored.adopted, info={"path": id_}
+    )
 
 
-def _refuse_unmounted(seen: Seen) -> None:
-    part = seen.part
-    if not (seen.mounted or part.adopted or is_under(part.path, seen.host.root)):
-        folder = part.path.rpartition("/")[0]
-        raise Fatal(
-            f"{folder} on {seen.host.name} lacks .skyops-volumes. Mount it or, if it was wiped, make that folder"
-        )
+def lookup(pool: Pool, volume: Volume, id_: str | None) -> Observed | None:
+    if id_:
+        return next((observed(stored) for stored in pool.own_volumes() if stored.id == id_), None)
+    stored = _adopt(pool, volume, name="")
+    return observed(stored) if stored else None
 
 
-def host_of(pool: Pool, volume: Volume) -> Host:
-    name = volume.config.get("host", pool.hosts[0].name)
-    if not (host := next((each for each in pool.hosts if each.name == name), None)):
-        raise NoCapacity(f"`config.host` is {name}, which is no host of {pool.infra}.")
-    return host
-
-
-def lookup(pool: Pool, volume: Volume, name: str | None) -> Observed | None:
-    if not name and (path := volume.config.get("host_path")):
-        host = host_of(pool, volume)
-        there = host.shell.run(f"[ ! -d {shlex.quote(path)} ] || echo there")
-        return Observed("disk", f"{host.name}:{path}", pool.infra, None, adopted=True) if there else None
-    ours = (each for each in pool.parts() if each.part.kind == "disk" and not each.part.adopted)
-    found = [e for e in ours if (id_of(e) == name if name else e.part.title == volume.name and not e.part.mark)]
-    if len(found) > 1:
-        raise Fatal(f"several volumes were named {volume.name}: {', '.join(map(id_of, found))}. Import one.")
-    return observed(found[0]) if found else None
-
-
-def ensure(pool: Pool, want: Disk, seen: Seen | None) -> None:
-    volume = want.volume
-    if seen:
-        _refuse_unmounted(seen)
-        host, part = seen.host, seen.part
+def _adopt(pool: Pool, volume: Volume, name: str) -> StoredVolume | None:
+    """An unmarked object for the folder that `use_existing` means: `config.host_path`, or a volume that was let go."""
+    if host_path := volume.config.get("host_path"):
+        host = pool.volume_host(volume)
+        if not (path := host.find_folder(host_path)):
+            return None
     else:
-        host, name = host_of(pool, volume), f"volume-{short_name(want.mark.address)[:60]}-{want.mark.uid}"
-        path = f"{pool.shared}/{name}" if pool.shared else f"{host.root}/{name}/data"
-        part = Part(FORMAT, "disk", name, pool.infra, want.mark, title=volume.name, path=path)
-        if volume.use_existing:
-            if not (found := lookup(pool, volume, None)):
-                raise Fatal("the folder that `use_existing` names is gone")
-            where, _, path = found.id.partition(":")
-            host, part = next(each for each in pool.hosts if each.name == where), replace(part, path=path, adopted=True)
-        elif pool.shared:
-            host.shell.run(f"mkdir -p {shlex.quote(pool.shared)}/.skyops-volumes")
-    if seen and part.adopted and not seen.there:
-        raise Fatal(f"{id_of(seen)} is gone, and skyops did not create it")
-    size = {} if part.adopted else {"size": max(volume.size or 0, part.fields.get("size", 0))}
-    host.put(replace(part, mark=want.mark, fields={"labels": volume.labels} | size))
-    host.shell.run(f"mkdir -p {shlex.quote(part.path)}")
+        let_go = [stored for stored in pool.own_volumes() if stored.title == volume.name and not stored.mark]
+        if len(let_go) > 1:
+            ids = ", ".join(stored.id for stored in let_go)
+            raise Fatal(f"several volumes were named {volume.name}: {ids}. Import one, or set `config.host_path`.")
+        if not let_go:
+            return None
+        _refuse_unmounted(let_go[0])
+        if not let_go[0].exists:
+            return None
+        host, path = let_go[0].host, let_go[0].path
+    return StoredVolume(
+        name=name, infra=pool.infra, mark=None, host=host, path=path, title=volume.name, adopted=True, exists=True
+    )
 
 
-def mark(seen: Seen, new: Mark | None) -> None:
-    if new or not seen.part.adopted:
-        seen.host.put(replace(seen.part, mark=new, title=short_name(new.address) if new else seen.part.title))
-    else:  # only a note that points at the user's folder
-        seen.host.call("remove", seen.part.name)
+def ensure(pool: Pool, want: Disk, stored: StoredVolume | None) -> StoredVolume:
+    volume = want.volume
+    if stored:
+        _refuse_unmounted(stored)
+    else:
+        stored = _new_volume(pool, want)
+    if stored.adopted and not stored.exists:
+        raise Fatal(f"{stored.id} is gone, and skyops did not create it")
+    fields: dict[str, Any] = {"labels": volume.labels}
+    if not stored.adopted:
+        fields["size"] = max(volume.size or 0, stored.fields.get("size", 0))
+    stored = replace(stored, mark=want.mark, fields=fields)
+    pool.save(stored)
+    if not stored.exists:
+        stored.host.make_folder(stored.path)
+    return replace(stored, exists=True)
 
 
-def delete(seen: Seen, others: list[Seen]) -> None:
-    _refuse_unmounted(seen)
-    if not seen.part.adopted:
-        for each in others:
-            uses = id_of(seen) in each.part.uses or (each.part.adopted and id_of(each) == id_of(seen))
-            if uses and (each.part.mark or each.pid):
-                raise Fatal(f"{id_of(seen)} is in use by {each.part.name}")
-        seen.host.put(replace(seen.part, deleting=True))
-    seen.host.call("remove", seen.part.name, "" if seen.part.adopted else seen.part.path)
+def _new_volume(pool: Pool, want: Disk) -> StoredVolume:
+    name = new_name(want.mark, "disk")
+    if want.volume.use_existing:
+        if not (adopted := _adopt(pool, want.volume, name)):
+            raise Fatal("the directory that `use_existing` names is gone")
+        return adopted
+    host = pool.volume_host(want.volume)
+    path = pool.new_volume_path(host, name)
+    return StoredVolume(name=name, infra=pool.infra, mark=want.mark, host=host, path=path, title=want.volume.name)
+
+
+def set_mark(stored: StoredVolume, mark: Mark | None) -> None:
+    if mark:
+        stored.host.save(replace(stored, mark=mark, title=short_name(mark.address)))
+    elif stored.adopted:  # the object is only a note that points at the user's folder
+        stored.host.remove(stored)
+    else:
+        stored.host.save(replace(stored, mark=None))
+
+
+def delete(pool: Pool, stored: StoredVolume) -> None:
+    _refuse_unmounted(stored)
+    if not stored.adopted:
+        for user in pool.list_objects(using=stored.id):
+            if user.mark or (isinstance(user, Gang) and user.has_live_nodes):
+                raise Fatal(f"{stored.id} is in use by {user.name}")
+    stored.host.remove(stored)
+
+
+def _refuse_unmounted(stored: StoredVolume) -> None:
+    if stored.unmounted:
+        folder = stored.path.rpartition("/")[0]
+        raise Fatal(
+            f"{folder} on {stored.host.name} lacks .skyops-volumes. Mount it or, if it was wiped, make that folder"
+        )

@@ -1,1 +1,1 @@
-"""This machine as an infra: nodes are supervised process groups, and volumes are directories."""
+"""This machine as an infra: the hosts applier with one host, which holds any number of nodes."""

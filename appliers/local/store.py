@@ -1,8 +1,10 @@
 """The local applier's objects: a folder each under SKYOPS_HOME/local, described by its `object.json`.
 
+NAME/RANK/ is the folder of a node, and NAME/data that of a volume.
 The description is written first and removed last, so whatever a crash leaves is still marked.
 """
 
+import errno
 import fcntl
 import os
 import shutil
@@ -10,10 +12,12 @@ import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
+from skyops.appliers.hosts.objects import Kind
 from skyops.appliers.shared.home import home
 from skyops.appliers.shared.machine import Share
 from skyops.specs.model.errors import Fatal
@@ -21,23 +25,26 @@ from skyops.specs.model.infra import Mark
 from skyops.specs.model.value import Value
 
 DESCRIPTION = "object.json"
+FORMAT = 1
 
 
 class Entry(Value, frozen=True):
+    """Every release reads this, so a field may be added but not changed. hosts/objects.py explains most."""
+
     format_version: int
-    kind: Literal["disk", "group", "run"]
+    kind: Kind
     name: str
     mark: Mark | None
-    title: str = ""  # the volume's name, by which `use_existing` finds it once it is let go
+    title: str = ""
     fields: dict[str, Any] = {}
-    shares: tuple[Share, ...] = ()  # one for each node or rank
+    shares: tuple[Share, ...] = ()  # one for each node
     uses: tuple[str, ...] = ()
-    host: str | None = None
-    first: int = 0  # the host's node that has rank 0
-    apart: str = ""  # the uid that its addresses come from, if it has its own
-    source: str | None = None  # the directory of an adopted volume
+    host: str | None = None  # `Gang.cluster`
+    first: int = 0  # `Gang.first_node`
+    apart: str = ""  # `Gang.address_seed`
+    source: str | None = None  # the folder of an adopted volume
     on: bool = True
-    changing: bool = False  # an `ensure` has begun and not ended
+    changing: bool = False
     deleting: bool = False
 
 
@@ -48,16 +55,19 @@ class Store:
     def folder(self, name: str) -> Path:
         return self.root / name
 
-    def alias(self, uid: str) -> Path:
-        """A link to an imported volume, whose folder keeps the name that it had."""
-        return self.root / f".alias-{uid}"
+    def name_with_key(self, key: str) -> str | None:
+        if name := next((name for name in self._names() if name.endswith(f"-{key}")), None):
+            return name
+        alias = self._alias(key)
+        return alias.resolve().name if alias.exists() else None
+
+    def add_alias(self, key: str, name: str) -> None:
+        """An imported volume gets a new key, and its folder keeps the name that it had."""
+        with suppress(FileExistsError):
+            self._alias(key).symlink_to(name)
 
     def entries(self) -> list[Entry]:
-        try:
-            names = sorted(path.name for path in self.root.iterdir() if path.is_dir() and not path.name.startswith("."))
-        except FileNotFoundError:
-            return []
-        return [entry for name in names if (entry := self.get(name))]
+        return [entry for name in sorted(self._names()) if (entry := self.get(name))]
 
     def get(self, name: str) -> Entry | None:
         file = self.folder(name) / DESCRIPTION
@@ -75,22 +85,30 @@ class Store:
             ) from None
         raise Fatal(f"{file} is gone, but its folder is not. Restore it, or move the folder away.")
 
-    def put(self, entry: Entry) -> Entry:
+    def put(self, entry: Entry) -> None:
         self._prepare()
         self.folder(entry.name).mkdir(exist_ok=True)
-        draft = self.root / f".{entry.name}.json"
+        draft = self._draft(entry.name)
         with draft.open("wb") as file:
             file.write(msgspec.json.format(msgspec.json.encode(entry)))
             file.flush()
             os.fsync(file.fileno())
         draft.replace(self.folder(entry.name) / DESCRIPTION)
-        return entry
+
+    def note_deleting(self, entry: Entry) -> None:
+        """On a full disk it cannot be noted, and the removal, which is what frees space, must go ahead."""
+        try:
+            self.put(replace(entry, deleting=True))
+        except OSError as failure:
+            if failure.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
 
     def remove(self, name: str) -> None:
         folder = self.folder(name)
         for path in folder.iterdir():
             if path.name != DESCRIPTION:
                 remove_tree(path)
+        self._draft(name).unlink(missing_ok=True)
         (folder / DESCRIPTION).unlink()
         folder.rmdir()
         for alias in self.root.glob(".alias-*"):
@@ -98,7 +116,7 @@ class Store:
                 alias.unlink(missing_ok=True)
 
     @contextmanager
-    def locked(self) -> Iterator[None]:
+    def capacity_lock(self) -> Iterator[None]:
         """Held while capacity is counted and claimed, against other threads and other projects."""
         self._prepare()
         with (self.root / ".lock").open("a") as file:
@@ -106,7 +124,7 @@ class Store:
             yield
 
     @contextmanager
-    def working_on(self, name: str) -> Iterator[None]:
+    def object_lock(self, name: str) -> Iterator[None]:
         """One caller at a time makes or changes an object."""
         self._prepare()
         self.folder(name).mkdir(exist_ok=True)
@@ -118,6 +136,19 @@ class Store:
             with suppress(OSError):
                 self.folder(name).rmdir()  # only if nothing came of it
             os.close(folder)
+
+    def _names(self) -> list[str]:
+        try:
+            with os.scandir(self.root) as items:
+                return [item.name for item in items if not item.name.startswith(".") and item.is_dir()]
+        except FileNotFoundError:
+            return []
+
+    def _alias(self, key: str) -> Path:
+        return self.root / f".alias-{key}"
+
+    def _draft(self, name: str) -> Path:
+        return self.root / f".{name}.json"
 
     def _prepare(self) -> None:
         if not (self.root / ".gitignore").exists():

@@ -36,6 +36,10 @@ class Gpu:
         return set(name.split("-")) <= words
 
 
+def reserves_capacity(resources: Resources) -> bool:
+    return bool(resources.cpus or resources.memory or resources.accelerators)
+
+
 def gpus_in(answer: str, code: int, machine: str) -> list[Gpu]:
     """From what `GPU_QUERY` printed, and its exit code."""
     if code and "No devices were found" not in answer:

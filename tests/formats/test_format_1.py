@@ -9,7 +9,7 @@ import pytest
 
 from skyops import Mark
 from skyops.appliers.buckets import marks as bucket_marks
-from skyops.appliers.hosts.host import Part
+from skyops.appliers.hosts.remote_format import Part
 from skyops.appliers.kubernetes import marks as kube_marks
 from skyops.appliers.shared import identity
 from skyops.appliers.vm import marks as vm_marks
