@@ -11,6 +11,7 @@ pytest.register_assert_rewrite("tests.rigs.project", "tests.rigs.kube", "tests.r
 from tests.rigs import kube, servers  # noqa: E402
 from tests.rigs.http_fake import Recorder  # noqa: E402
 from tests.rigs.project import ROOT, Project, processes_under  # noqa: E402
+from tests.rigs.release import Release  # noqa: E402
 
 network_guard.install()
 
@@ -78,6 +79,11 @@ def project(tmp_path):
     for child in made.spawned:
         with child:
             child.kill()
+
+
+@pytest.fixture(scope="session")
+def release(tmp_path_factory):
+    return Release(tmp_path_factory.mktemp("release"))
 
 
 @pytest.fixture
