@@ -5,7 +5,7 @@ SHELL_SCRIPTS = .ci/run $(shell find appliers examples tests -name '*.sh' -not -
 # Tests start hundreds of processes, and each would compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo check test test-all soak bench bench-logs test-live lint format
+.PHONY: demo check test test-all soak bench bench-cancel bench-logs test-live lint format
 
 demo: $(READY)  ## Plan and apply examples/quickstart, in a scratch folder
 	@PATH="$(CURDIR)/$(BIN):$$PATH" bash examples/demo.sh
@@ -24,6 +24,9 @@ soak: $(READY)  ## 10,000 simulated histories, 100 kills on each of three infra,
 
 bench: $(READY)  ## Time skyops and OpenTofu on a real API server. PARTS="10 1000 jobs 10000"
 	$(BIN)/python -m tests.bench.speed $(PARTS)
+
+bench-cancel: $(READY)  ## Time `cancel` of a job that prints without pause. PARTS="local ssh"
+	$(BIN)/python -m tests.bench.cancel $(PARTS)
 
 bench-logs: $(READY)  ## The cost of reading a 200 MB log, and the speed of masking. PARTS="local git s3 lines masking"
 	$(BIN)/python -m tests.bench.logs $(PARTS)
