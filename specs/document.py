@@ -33,6 +33,12 @@ _NULLS = ("", "~", "null", "Null", "NULL")
 _NUMBER = re.compile(r"[-+]?(?:\d{1,18}(\.\d*)?|(\.\d+))([eE][-+]?\d+)?", re.ASCII)
 _CONTROL = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f\ufffe\uffff]")
 _CONFLICT = re.compile(r"(?m)^(<{7}|>{7})( |$)")
+# JSON writes a character such as an emoji as two escapes, a surrogate pair, and the YAML parser refuses those. So the
+# backslash of such an escape is swapped for a Unicode noncharacter until it is known what kind of scalar it is in.
+_SURROGATE_CODE = r"(?:u|U0000)([dD][89a-fA-F][0-9a-fA-F]{2})"
+_BACKSLASH_STAND_IN = "\ufdd0"
+_SURROGATE_ESCAPE = re.compile(rf"\\(?:\\|(?P<code>{_SURROGATE_CODE}))")
+_HIDDEN_ESCAPE = re.compile(_BACKSLASH_STAND_IN + _SURROGATE_CODE)
 _TAGS = {f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "null", "map", "seq", "set")}
 
 
@@ -156,10 +162,36 @@ def parse(source: Text, problems: list[Problem]) -> list[Node]:
         raise error("syntax", f"Not valid YAML: {str(failure).splitlines()[0]}.", Position(source.file)) from None
 
 
+def _hide_surrogate_escapes(text: str) -> str:
+    """An escaped backslash is matched too, and kept, so that its second half starts no escape."""
+    return _SURROGATE_ESCAPE.sub(lambda match: _BACKSLASH_STAND_IN + match["code"] if match["code"] else match[0], text)
+
+
+def _restore_surrogate_escapes(text: str, *, double_quoted: bool) -> str:
+    """Only double quotes have escapes. Anywhere else, as in a script, the text stays as written."""
+    if _BACKSLASH_STAND_IN not in text:
+        return text
+    if double_quoted:
+        return _HIDDEN_ESCAPE.sub(lambda match: chr(int(match[1], 16)), text)
+    return _HIDDEN_ESCAPE.sub(lambda match: "\\" + match[0].removeprefix(_BACKSLASH_STAND_IN), text)
+
+
+def join_surrogates(text: str, at: Position) -> str:
+    """The text with each surrogate pair as the one character that it stands for."""
+    if text.isascii():
+        return text
+    try:
+        return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le")
+    except UnicodeDecodeError as failure:
+        code = int.from_bytes(failure.object[failure.start : failure.start + 2], "little")
+        message = f"`\\u{code:04x}` is only half of a surrogate pair. Add the other half, or write the character."
+        raise error("encoding", message, at) from None
+
+
 class _Reader:
     def __init__(self, source: Text, problems: list[Problem]) -> None:
         self.source, self.problems = source, problems
-        self.events: Iterator[Any] = yaml.parse(source.text + "\n", Loader=_Loader)
+        self.events: Iterator[Any] = yaml.parse(_hide_surrogate_escapes(source.text) + "\n", Loader=_Loader)
         self.anchors: dict[str, Node] = {}
         self.total = self.before = 0  # the size of what was read of the file, and of its earlier documents
 
@@ -222,12 +254,13 @@ class _Reader:
         if depth > MAX_DEPTH:
             raise error("too_large", f"The document is nested more than {MAX_DEPTH} deep.", at)
         if isinstance(event, yaml.ScalarEvent):
-            text = self.source.fill(event.value)
+            written = _restore_surrogate_escapes(event.value, double_quoted=event.style == '"')
+            text = join_surrogates(self.source.fill(written), at)
             if "\0" in text:
                 raise error("encoding", "Text cannot hold a NUL character.", at)
             typed = not event.tag.endswith("str") if event.tag else not event.style
             # What a template put in is never null, however it is spelt.
-            value = scalar(text) if typed and (text == event.value or text not in _NULLS) else text
+            value = scalar(text) if typed and (text == written or text not in _NULLS) else text
             node = Node(value, at, text, size=1 + len(text) // 64)
             self.count(node.size, at)
         else:

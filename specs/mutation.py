@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from skyops.specs.document import MAX_DEPTH, Node
+from skyops.specs.document import MAX_DEPTH, Node, join_surrogates
 from skyops.specs.model.errors import error
 from skyops.specs.reading import Report
 from skyops.specs.shape import conform
@@ -52,4 +52,6 @@ def _node(value: Any, sent: Any, old: Node, depth: int) -> Node:
         return old.holding({key: _node(each, was.get(key), old[key], depth + 1) for key, each in value.items()})
     if isinstance(value, list):
         return old.holding([_node(each, None, Node(None, old.at), depth + 1) for each in value])
+    if isinstance(value, str):
+        value = join_surrogates(value, old.where)
     return Node(value, old.at, value if isinstance(value, str) else json.dumps(value), old.key_at)

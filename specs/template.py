@@ -19,6 +19,8 @@ from skyops.specs.model.errors import Position, Problem, SkyopsError, did_you_me
 MOST_SECONDS, MOST_MEMORY = 5, 256 << 20
 _MOST_BITS = 4096
 _HARMLESS = re.compile(r"(?!null$)-?\w[\w./+-]*", re.IGNORECASE)
+_UNSAFE_IN_YAML = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff\ufffe\uffff]")
+_SURROGATES = re.compile("[\ud800-\udfff]+")  # from escapes in Jinja's own strings; the YAML parser takes none
 _LINE = re.compile("\U000e0001(\\d+)\U000e007f")
 _HELD = re.compile("\U000f0000(\\d+)\U000f0001")
 
@@ -60,7 +62,12 @@ def _flow(value: object) -> str:
         return "[" + ", ".join(map(_flow, value)) + "]"
     if value is None or type(value) is bool:
         return json.dumps(value)
-    return str(value) if isinstance(value, int | float) else json.dumps(str(value), ensure_ascii=False)
+    return str(value) if isinstance(value, int | float) else _quoted(str(value))
+
+
+def _quoted(text: str) -> str:
+    """JSON text. It also escapes what JSON allows as it is, but YAML refuses or takes for a line break."""
+    return _UNSAFE_IN_YAML.sub(lambda match: f"\\u{ord(match[0]):04x}", json.dumps(text, ensure_ascii=False))
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
@@ -133,7 +140,7 @@ def render(text: str, file: str, context: Mapping[str, Any], include: Callable[[
             raise
         except Exception as failure:  # noqa: BLE001  (an expression can raise anything)
             return "", [], (failure if isinstance(failure, SkyopsError) else _failed(failure, file, context)).problems
-        return "".join(pieces), held, ()
+        return _SURROGATES.sub(lambda match: output(match[0]), "".join(pieces)), held, ()
 
     try:
         rendered, held, problems = within_budget(MOST_SECONDS, MOST_MEMORY, generate)
