@@ -7,11 +7,12 @@ from msgspec.structs import replace
 from skyops.planners import jobs
 from skyops.planners.changes import PAYLOAD
 from skyops.planners.inventory import started
+from skyops.planners.naming import first_stage_names, stage_names
 from skyops.planners.plan import moved
 from skyops.planners.wave import secrets_message
 from skyops.specs.model.fields import matches
 from skyops.specs.model.plan import Change, Plan
-from skyops.specs.model.spec import Cluster, Job, Service, Volume, one_replica, references, tasks_of
+from skyops.specs.model.spec import Cluster, Job, Service, Spec, Volume, one_replica, references, tasks_of
 from skyops.specs.model.state import JobRun, JobStatus, Record, State
 
 
@@ -68,7 +69,7 @@ def admit(
         elif old and isinstance(spec, Service) and change.action == "update":
             records[address] = _rolled(old, spec, change)
         elif old and spec and change.action == "update":
-            records[address] = _updated(replace(old, spec=spec, foreign=None), change)
+            records[address] = _updated(_with_spec(old, spec), change)
         elif spec:
             record = Record(spec, new_uid(), user, change.offers, change.action, adopted=change.action == "import")
             if isinstance(spec, Job):
@@ -96,6 +97,12 @@ def _leaving(record: Record, change: Change, destroy: bool) -> Record:
             else replace(record, detail="")
         )
     return replace(record, pending=change.action, removed=record.run is not None and not destroy)
+
+
+def _with_spec(record: Record, spec: Spec) -> Record:
+    if record.run and not record.foreign and stage_names(spec) != stage_names(record.spec):
+        record = jobs.with_run(record, first_stage_names=first_stage_names(record))
+    return replace(record, spec=spec, foreign=None)
 
 
 def _updated(record: Record, change: Change) -> Record:

@@ -9,6 +9,7 @@ from skyops.planners import buckets, floating, rerun
 from skyops.planners.diff import created, grown, ignoring, live_diff, spec_diff
 from skyops.planners.failover import label
 from skyops.planners.inventory import DOOMED, blind, live
+from skyops.planners.naming import keep_default_stage_names
 from skyops.planners.placement import Placer, Unplaceable
 from skyops.specs.model.buckets import taken
 from skyops.specs.model.errors import NoCapacity, Problem, SkyopsError
@@ -71,7 +72,8 @@ class Differ:
         if record is None:
             return self._new(spec, "it is not in state")
         spec = buckets.as_moved(spec, record)
-        change = self._compared(ignoring(_at_known_commits(spec, record.spec), record.spec), record)
+        comparable = keep_default_stage_names(_at_known_commits(spec, record.spec), record)
+        change = self._compared(ignoring(comparable, record.spec), record)
         if change and change.action in ("create", "import"):  # what is made anew is made as it is declared
             return change if change.spec == spec else self._new(spec, change.reason)
         if spec.address in self.options.replace:

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from skyops.planners import jobs, members
 from skyops.planners.lowering import task_ids
+from skyops.planners.naming import first_name
 from skyops.specs.model.spec import Group, Job, Member, Peer
 from skyops.specs.model.state import JobRun, JobStatus, Record
 
@@ -16,7 +17,11 @@ def member(record: Record, index: int) -> Record:
     job, group = _header(record)
     assert record.run
     ids, task = task_ids(record), job.tasks[index]
-    envs = {"SKYPILOT_JOBGROUP_NAME": job.name, "SKYPILOT_TASK_ID": ids[index], "SKYPILOT_TASK_IDS": "\n".join(ids)}
+    envs = {
+        "SKYPILOT_JOBGROUP_NAME": first_name(record),
+        "SKYPILOT_TASK_ID": ids[index],
+        "SKYPILOT_TASK_IDS": "\n".join(ids),
+    }
     peers = (Peer(each.name or "", members.uid_of(record.uid, i), each.num_nodes) for i, each in enumerate(job.tasks))
     spec = Member(
         name=task.name or "",

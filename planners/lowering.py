@@ -5,8 +5,9 @@ from datetime import UTC, datetime
 from msgspec.structs import replace
 
 from skyops.planners.buckets import mounts_of
+from skyops.planners.naming import first_name, first_stage_names
 from skyops.specs.model.infra import Attachment, Mark, NodeGroup, Observed, Run
-from skyops.specs.model.spec import Cluster, Member, spec_hash, tasks_of
+from skyops.specs.model.spec import Cluster, Member, spec_hash
 from skyops.specs.model.state import Record, State
 
 
@@ -15,8 +16,15 @@ def mark_of(record: Record, state: State) -> Mark:
     assert state.lineage
     spec, run = spec_hash(record.spec), record.run
     mark = Mark(state.owner, state.lineage, record.uid, record.address, spec, record.stage, record.attempt)
-    return (
-        replace(mark, number=run.number, submitted=run.submitted, node=record.node, gpus=record.gpus) if run else mark
+    if not run:
+        return mark
+    return replace(
+        mark,
+        number=run.number,
+        submitted=run.submitted,
+        node=record.node,
+        gpus=record.gpus,
+        first_address=record.first_address,
     )
 
 
@@ -49,15 +57,15 @@ def run_of(record: Record, mark: Mark, nodes: NodeGroup | Observed, needs: dict[
 
 
 def task_ids(record: Record) -> list[str]:
-    """They stay the same through recoveries and retries, so scripts can name checkpoints by them."""
+    """They stay the same through recoveries, retries and moves, so scripts can name checkpoints by them."""
     if isinstance(record.spec, Member):
         return [record.spec.envs["SKYPILOT_TASK_ID"]]
-    tasks, name = tasks_of(record.spec), record.spec.name
+    name, stages = first_name(record), first_stage_names(record)
     began = record.run.submitted if record.run else record.since
     time = datetime.fromtimestamp(began, UTC).strftime("%Y-%m-%d-%H-%M-%S-%f")
     if not record.run:
         return [f"sky-{time}_{name}_{record.attempt}"]
-    titles = [f"{name}_{task.name}" if len(tasks) > 1 else name for task in tasks]
+    titles = [f"{name}_{stage}" if len(stages) > 1 else name for stage in stages]
     return [f"sky-managed-{time}_{title}_{record.run.number}-{index}" for index, title in enumerate(titles)]
 
 

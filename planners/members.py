@@ -40,7 +40,8 @@ def own(whole: Record, members: Mapping[str, Sequence[Record]]) -> list[Record]:
 
 
 def spawned(whole: Record, spec: Member, number: int, offers: Sequence[Offer], run: JobRun) -> Record:
-    return Record(spec, uid_of(whole.uid, number), whole.user, (tuple(offers),), "create", run=run)
+    record = Record(spec, uid_of(whole.uid, number), whole.user, (tuple(offers),), "create", run=run)
+    return replace(record, first_address=whole.first_address and f"{whole.first_address}/{spec.name}")
 
 
 def dismissed(member: Record, why: str) -> Record:

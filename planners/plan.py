@@ -139,7 +139,10 @@ def moved(records: Mapping[str, Record], moves: dict[str, str]) -> dict[str, Rec
 def _moved(record: Record, moves: dict[str, str]) -> Record:
     formerly = (*record.formerly, record.address) if record.address in moves else record.formerly
     good = record.good and replace(record.good, spec=renamed(record.good.spec, moves))
-    return replace(record, spec=renamed(record.spec, moves), formerly=formerly, good=good)
+    spec, first_address = renamed(record.spec, moves), record.first_address
+    if spec.address != record.address and not isinstance(spec, Volume):
+        first_address = first_address or record.address
+    return replace(record, spec=spec, formerly=formerly, good=good, first_address=first_address)
 
 
 def _moves(desired: Desired, state: State) -> dict[str, str]:

@@ -4,6 +4,7 @@ from msgspec.structs import replace
 
 from skyops.planners import buckets, groups, members, services
 from skyops.planners.inventory import strangers
+from skyops.planners.naming import with_default_stage_names
 from skyops.planners.placement import Market, Offers, Placer, Unplaceable
 from skyops.specs.model.infra import Mark, Observed, Offer, Phase, World
 from skyops.specs.model.project import Desired, Policy
@@ -47,7 +48,7 @@ def recovered(desired: Desired, state: State, world: World, market: Market, now:
         spec = desired.specs.get(address)
         if spec is None or (mark.stage and mark.stage >= len(tasks_of(spec))) or getattr(spec, "group", None):
             spec = _outline(address, mark, main)
-        spec, formerly = buckets.as_found(spec, main)
+        spec, formerly = buckets.as_found(_as_first_named(spec, mark), main)
         offers = _offers(spec, main, placer)
         at = next((offer for offer in offers[mark.stage] if offer.infra == main.infra), Offer(main.infra))
         at = replace(at, exclusive=main.exclusive)
@@ -55,7 +56,7 @@ def recovered(desired: Desired, state: State, world: World, market: Market, now:
             offers = ((at := replace(at, rolls=True),),)
         placer.places[address] = (at,)
         record = Record(spec, mark.uid, offers=offers, at=at, since=now, launched=True, stood=True, stage=mark.stage)
-        record = replace(record, formerly=formerly)
+        record = replace(record, formerly=formerly, first_address=_first_address(address, mark))
         record = replace(record, attempt=mark.attempt or 1, foreign=mark.spec if spec_hash(spec) != mark.spec else None)
         if isinstance(spec, Job):
             run = JobRun(mark.number, mark.submitted, attempts=(1,) * mark.stage)
@@ -81,14 +82,26 @@ def _undecided(address: str, uid: str, spec: Spec | None, found: list[tuple[Mark
     if not (isinstance(spec, Service) or (isinstance(spec, Job) and spec.group)):
         outline = _outline(address, mark, first)
         spec = outline if isinstance(outline, Service) else Job(name=name, tasks=(Task(),), group=Group(()))
+    spec = _as_first_named(spec, mark)
     places = {each.infra for _, each in found}
     try:
         stages = [tuple(o for o in stage if o.infra in places and not o.rolls) for stage in placer.place(spec)]
     except Unplaceable:
-        stages = [()] * len(spec.tasks)
+        stages = [()] * len(tasks_of(spec))
     offers = tuple(stage or (Offer(first.infra),) for stage in stages)
     run = JobRun(mark.number, mark.submitted) if isinstance(spec, Job) else None
-    return Record(spec, uid, offers=offers, launched=True, stood=True, run=run)
+    first_address = _first_address(address, mark)
+    return Record(spec, uid, offers=offers, launched=True, stood=True, run=run, first_address=first_address)
+
+
+def _first_address(address: str, mark: Mark) -> str | None:
+    """The address that a run began under, if it is recovered under another."""
+    first_address = whole_of(mark.first_address or mark.address)
+    return first_address if mark.submitted and first_address != address else None
+
+
+def _as_first_named(spec: Spec, mark: Mark) -> Spec:
+    return with_default_stage_names(spec, mark.first_address) if mark.first_address else spec
 
 
 def _whole(record: Record, found: list[tuple[Mark, Observed]], now: float) -> list[Record]:

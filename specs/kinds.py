@@ -14,7 +14,18 @@ from skyops.specs.model.errors import Position, did_you_mean
 from skyops.specs.model.fields import HIDDEN, in_task, leaves, secret_paths, task_view, view
 from skyops.specs.model.plan import FieldChange
 from skyops.specs.model.resources import Resources, within
-from skyops.specs.model.spec import KINDS, Bucket, Cluster, Job, Lifecycle, Service, Spec, Task, Volume
+from skyops.specs.model.spec import (
+    KINDS,
+    Bucket,
+    Cluster,
+    Job,
+    Lifecycle,
+    Service,
+    Spec,
+    Task,
+    Volume,
+    default_stage_name,
+)
 from skyops.specs.mutation import Hooks, Rejected, mutated
 from skyops.specs.reading import Report
 from skyops.specs.resources import overridden, read_place, read_texts
@@ -175,7 +186,7 @@ def _job(header: Node, documents: list[Node], under: Node, name: str, scope: Sco
             for key in stage.mapping.keys() & {"execution", *_WHOLE_JOB, *_GROUP}:
                 message = f"`{key}` concerns the whole pipeline. Put it in a first document that has no task."
                 report.error("conflict", message, stage[key].where)
-            title = report.get(stage, "name", units.name) or f"{name}-{index}"
+            title = report.get(stage, "name", units.name) or default_stage_name(name, index)
             tasks.append(_task(_with_defaults(stage.over(shared), under), scope, "job", title))
     header = header.over(under)
     parallel = report.get(header, "execution", units.choice("serial", "parallel")) == "parallel"

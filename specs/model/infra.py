@@ -34,6 +34,7 @@ class Mark(Value, frozen=True):
     submitted: float = 0
     node: int = 0  # of a job on a cluster: the node that has its rank 0
     gpus: tuple[int, ...] = ()  # and which GPUs of each node it has a share of
+    first_address: str | None = None  # of a job that was moved: the address that its task id is made from
 
 
 class Offer(Value, frozen=True):

@@ -205,6 +205,10 @@ def short_name(address: str) -> str:
     return address.partition("/")[2].replace("/", "-")
 
 
+def default_stage_name(job_name: str, index: int) -> str:
+    return f"{job_name}-{index}"
+
+
 def tasks_of(spec: Spec) -> tuple[Task, ...]:
     return () if isinstance(spec, Volume) else spec.tasks
 

@@ -46,6 +46,7 @@ class JobRun(Value, frozen=True):
     short_lived: int = 0  # attempts in a row that were interrupted soon after their launch
     failing_since: float | None = None  # a rank has failed while others still run
     attempts: tuple[int, ...] = ()  # how many each finished stage took
+    first_stage_names: tuple[str, ...] = ()  # set once a stage is renamed, because task ids keep the earlier names
 
 
 class Version(Value, frozen=True):
@@ -96,6 +97,7 @@ class Record(Value, frozen=True):
     foreign: str | None = None  # recovered from a mark that another spec made: the hash of that spec
     detail: str = ""
     stopping: dict[str, Stop] = {}  # by the id of the run, for as long as it has an active rank
+    first_address: str | None = None  # set once it is moved, because the names that scripts see come from this
 
     @property
     def address(self) -> str:
