@@ -18,7 +18,7 @@ from skyops.specs.model.infra import Need, Observed, Offer, Phase, World
 from skyops.specs.model.plan import Change, FieldChange, Options
 from skyops.specs.model.project import Desired
 from skyops.specs.model.resources import within
-from skyops.specs.model.spec import Bucket, Cluster, Job, Service, Spec, Volume, one_replica, spec_hash, tasks_of
+from skyops.specs.model.spec import Bucket, Cluster, Job, Service, Spec, Task, Volume, one_replica, spec_hash, tasks_of
 from skyops.specs.model.state import JobStatus, Record
 
 _SCRIPTS = ("setup", "run", "envs", "secrets", "workdir", "file_mounts", "content", "grace_period")
@@ -50,15 +50,28 @@ def _losing(change: Change, record: Record) -> Change:
     return replace(change, reason=f"{change.reason}; {loss}", loses=loss)
 
 
-def _at_known_commits(spec: Spec, recorded: Spec) -> Spec:
-    """A repository that cannot be reached just now is taken to be where it was."""
+def _with_recorded_git_workdirs(spec: Spec, recorded: Spec) -> Spec:
+    """Two things are no edit: a ref that is now written in full, and a repository that cannot be reached just now."""
     if isinstance(spec, Volume) or not any(task.remote_workdir for task in spec.tasks):
         return spec
     tasks = list(spec.tasks)
     for index, (new, old) in enumerate(zip(spec.tasks, tasks_of(recorded), strict=False)):
+        if _spells_out_ref(new, old):
+            new = replace(new, remote_workdir=old.remote_workdir)
         if new.remote_workdir and new.remote_workdir == old.remote_workdir and not new.content["workdir"]:
-            tasks[index] = replace(new, content=new.content | {"workdir": old.content["workdir"]})
+            new = replace(new, content=new.content | {"workdir": old.content["workdir"]})
+        tasks[index] = new
     return replace(spec, tasks=tuple(tasks))
+
+
+def _spells_out_ref(new: Task, old: Task) -> bool:
+    """An ambiguous ref has to be written in full, and that must not run a finished job again."""
+    if "ref" not in old.remote_workdir or new.remote_workdir.get("url") != old.remote_workdir["url"]:
+        return False
+    old_ref, new_ref = old.remote_workdir["ref"], new.remote_workdir.get("ref")
+    if new_ref == f"refs/tags/{old_ref}":  # at another commit, the short name stood for the branch
+        return new.content["workdir"] in (old.content["workdir"], "")
+    return new_ref == f"refs/heads/{old_ref}"
 
 
 @dataclass
@@ -72,7 +85,7 @@ class Differ:
         if record is None:
             return self._new(spec, "it is not in state")
         spec = buckets.as_moved(spec, record)
-        comparable = keep_default_stage_names(_at_known_commits(spec, record.spec), record)
+        comparable = keep_default_stage_names(_with_recorded_git_workdirs(spec, record.spec), record)
         change = self._compared(ignoring(comparable, record.spec), record)
         if change and change.action in ("create", "import"):  # what is made anew is made as it is declared
             return change if change.spec == spec else self._new(spec, change.reason)

@@ -107,10 +107,11 @@ class Source:
 
         def resolve(url: str, ref: str, at: Position) -> str:
             try:
-                return bundles.add_commit(upstream, url, ref) if upstream else ""
+                with report.catching(at):
+                    return bundles.add_commit(upstream, url, ref) if upstream else ""
             except ProviderError as failure:
                 report.warn("unresolved", f"Cannot find {ref} of {url}: {failure}.", at)
-                return ""
+            return ""
 
         def read(file: str, data: bytes, kind: str, stem: str, pack: Pack) -> tuple[int, list[Declaration]]:
             documents = documents_in(data, file, self._context, self._include, report)

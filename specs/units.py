@@ -141,7 +141,7 @@ def git_url(text: str) -> str:
 
 
 def git_ref(text: str) -> str:
-    if not re.fullmatch(r"(?!-)[^\s~^:?*\[\\]+", text):
+    if not re.fullmatch(r"[^\x00-\x20\x7f~^:?*\[\\]+", text):
         raise ValueError("must be a branch, a tag or a commit.")
     return text
 

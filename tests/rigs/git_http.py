@@ -1,0 +1,38 @@
+"""The repositories of a folder over HTTP on loopback: through git's own `http-backend`, or as plain files."""
+
+import os
+import subprocess
+
+from tests.rigs.http_fake import HttpFake
+
+
+class GitOverHttp(HttpFake):
+    """`protocol` is `v2`, `v0` (which serves a commit only by the name of a ref) or `dumb` (which is never shallow)."""
+
+    def __init__(self, folder, protocol):
+        super().__init__()
+        self.folder, self.protocol = folder, protocol
+
+    def respond(self, request):
+        if self.protocol == "dumb":
+            return self._serve_file(request)
+        env = os.environ | {
+            "GIT_PROJECT_ROOT": str(self.folder),
+            "GIT_HTTP_EXPORT_ALL": "1",
+            "GIT_PROTOCOL": "version=2" if self.protocol == "v2" else "",
+            "REQUEST_METHOD": request.method,
+            "PATH_INFO": request.path,
+            "QUERY_STRING": "&".join(f"{key}={value}" for key, value in request.query.items()),
+            "CONTENT_TYPE": request.headers.get("Content-Type", ""),
+            "HTTP_CONTENT_ENCODING": request.headers.get("Content-Encoding", ""),
+        }
+        output = subprocess.run(["git", "http-backend"], input=request.body, env=env, capture_output=True).stdout
+        head, _, body = output.partition(b"\r\n\r\n")
+        headers = dict(line.split(": ", 1) for line in head.decode().split("\r\n"))
+        return int(headers.pop("Status", "200").split()[0]), body, headers
+
+    def _serve_file(self, request):
+        file = self.folder / request.path.lstrip("/")
+        if request.path.endswith("/info/refs"):
+            subprocess.run(["git", "-C", file.parents[1], "update-server-info"], check=True)
+        return (200, file.read_bytes()) if file.is_file() else (404, b"")
