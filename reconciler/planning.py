@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from skyops.planners.guards import Facts
 from skyops.planners.plan import make_plan
+from skyops.reconciler.file_changes import with_file_changes
 from skyops.reconciler.migration import unmigrated
 from skyops.reconciler.suspension import idle_notes
 from skyops.reconciler.workspace import Workspace
@@ -53,6 +54,8 @@ def prepare(workspace: Workspace, options: Options, held: State | None = None) -
         workspace.listener.notice(f"Waiting {wait:.0f} s, in case a volume that an earlier apply asked for was made.")
         time.sleep(wait)
         return prepare(workspace, options, held)
+    if loaded:
+        plan = with_file_changes(plan, state, workspace.archive, loaded.bundles)
     return Prepared(replace(plan, basis=replace(plan.basis, ref=source.ref)), desired, loaded, state)
 
 

@@ -31,9 +31,10 @@ class Member(NamedTuple):
 
 
 class Upstream(Protocol):
-    """Other git repositories. Both calls raise `ProviderError`."""
+    """Other git repositories."""
 
-    def resolve(self, url: str, ref: str) -> str: ...
+    def resolve(self, url: str, ref: str) -> str:
+        """The commit. Raises `ProviderError` if it cannot be found, and `SkyopsError` if the ref is ambiguous."""
 
     def pack(self, url: str, commit: str) -> bytes:
         """A checkout as a bundle."""
@@ -46,6 +47,7 @@ class Bundles:
         self._members: dict[str, list[Member]] = {}
         self._digests: dict[tuple[str, ...], str] = {}
         self._commits: dict[str, Callable[[], bytes]] = {}
+        self._fetched: dict[str, bytes] = {}
 
     def add(self, source: str, hidden: list[str], *, folder_only: bool) -> str:
         """List a source, given from the project's folder, without the paths `hidden` below it. Returns its digest."""
@@ -83,10 +85,16 @@ class Bundles:
     def known(self) -> set[str]:
         return {*self._members, *self._commits}
 
-    def archive(self, bundle: str) -> bytes:
-        """The bundle as a tar file. Refuses content that is no longer what was planned."""
+    def archive(self, bundle: str, *, keep_fetched: bool = False) -> bytes:
+        """The bundle as a tar file. Refuses content that is no longer what was planned.
+
+        `keep_fetched` holds a commit in memory, so that an apply does not fetch again what its plan has fetched.
+        """
         if bundle in self._commits:
-            return self._commits[bundle]()
+            data = self._fetched.get(bundle) or self._commits[bundle]()
+            if keep_fetched:
+                self._fetched[bundle] = data
+            return data
         buffer = io.BytesIO()
         with tarfile.open(fileobj=buffer, mode="w") as archive:
             top = tarfile.TarInfo(TOP)

@@ -1,6 +1,7 @@
 """The JSON documents of the public contract. Every key is always there."""
 
 import dataclasses
+import os
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +11,7 @@ from msgspec.structs import asdict
 from skyops.planners.drift import Drift
 from skyops.specs.model.errors import Problem
 from skyops.specs.model.infra import Offer
-from skyops.specs.model.plan import PLAN_FORMAT, Change, Cost, Plan
+from skyops.specs.model.plan import PLAN_FORMAT, Change, Cost, FileChanges, Plan
 from skyops.specs.model.spec import tasks_of
 from skyops.specs.model.value import number
 
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 Document = dict[str, Any]
 
 HOURS_A_MONTH = 730
+_MAX_FILES = 1000  # in each list of a change
 
 
 def plan_document(plan: Plan) -> Document:
@@ -79,10 +81,20 @@ def _change(change: Change, unpriced: bool) -> Document:
         "repriced": change.at is not None,
         "fields": [asdict(each) for each in change.fields],
         "policy_fields": [asdict(each) for each in change.mutations],
+        "files": change.files and _files(change.files),
         "loses": change.loses,
         "uses": list(change.uses),
         "used_by": list(change.used_by),
     }
+
+
+def _files(files: FileChanges) -> Document:
+    document: Document = {"unknown": files.unknown}
+    for kind, paths in (("added", files.added), ("changed", files.changed), ("removed", files.removed)):
+        # A file's name can have bytes that are not UTF-8, and JSON cannot.
+        document[kind] = [os.fsencode(path).decode(errors="backslashreplace") for path in paths[:_MAX_FILES]]
+        document[f"{kind}_total"] = None if files.unknown else len(paths)
+    return document
 
 
 def _offer(offer: Offer, stage: int, task: str | None) -> Document:

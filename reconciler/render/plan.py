@@ -20,6 +20,8 @@ _ACTIONS = {
     "move": ("->", "cyan", "will be moved"),
     "forget": (".", "cyan", "will be forgotten"),
 }
+_FILE_CHANGES = {"added": ("+", "green"), "changed": ("~", "yellow"), "removed": ("-", "red")}
+_MAX_FILES = 20  # of each kind of change
 _INDENT = " " * 6
 
 
@@ -49,6 +51,8 @@ def change_lines(change: Document, paint: Paint) -> Iterator[str]:
     yield paint(f"{_INDENT}# {change['reason']}".replace("\n", f"\n{_INDENT}# "), "dim")
     for each in change["fields"]:
         yield from field_lines(each, paint)
+    if change["files"]:
+        yield from _file_lines(change["files"], paint)
     for each in change["policy_fields"]:
         sides = " -> ".join("none" if each[side] is None else _value(each[side]) for side in ("before", "after"))
         yield paint(f"{_INDENT}# a policy hook changed {each['path']}: {sides}".replace("\n", " "), "dim")
@@ -71,6 +75,21 @@ def field_lines(field: Document, paint: Paint) -> Iterator[str]:
                 yield _INDENT + paint("      ...", "dim")
     else:
         yield f"{head} {paint(' -> '.join(map(_value, sides)))}{note}"
+
+
+def _file_lines(files: Document, paint: Paint) -> Iterator[str]:
+    if files["unknown"]:
+        reason = files["unknown"].replace("\n", " ")
+        yield paint(f"{_INDENT}# The plan cannot name the files that change. {reason}", "dim")
+        return
+    totals = ", ".join(f"{files[f'{kind}_total']} {kind}" for kind in _FILE_CHANGES)
+    yield paint(f"{_INDENT}# files on its nodes: {totals}", "dim")
+    for kind, (symbol, colour) in _FILE_CHANGES.items():
+        shown = files[kind][:_MAX_FILES]
+        for path in shown:
+            yield f"{_INDENT}  {paint(symbol, colour)} {paint(path if path.isprintable() else _value(path))}"
+        if rest := files[f"{kind}_total"] - len(shown):
+            yield paint(f"{_INDENT}  # and {rest} more {kind}", "dim")
 
 
 def _value(value: Any) -> str:

@@ -30,6 +30,15 @@ class FieldChange(Value, frozen=True):
     forces_replacement: bool = False
 
 
+class FileChanges(Value, frozen=True):
+    """What an update does to a cluster's files, by their paths on the node."""
+
+    added: tuple[str, ...] = ()
+    changed: tuple[str, ...] = ()
+    removed: tuple[str, ...] = ()
+    unknown: str | None = None  # why the files cannot be named
+
+
 class Change(Value, frozen=True, dict=True):
     address: str
     action: Action
@@ -46,6 +55,7 @@ class Change(Value, frozen=True, dict=True):
     used_by: tuple[str, ...] = ()
     hourly_max: float | None = 0  # None is unknown
     at: Offer | None = None  # where an update stays, at a new price
+    files: FileChanges | None = None  # for an update of a cluster whose files differ
 
     @cached_property
     def digest(self) -> str:
