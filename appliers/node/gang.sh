@@ -7,6 +7,7 @@
 #   ready     this rank's setup has succeeded      go         every rank is ready
 #   done      this rank's run has succeeded        finished   every rank is done
 #                                                  failed     some rank has failed, or was interrupted
+#                                                  interrupted   the latter; it is said before `failed`
 # A rank repeats the words on the right once it has read them, which tells the peer that it may leave.
 #
 # A line is read from the peer's file if this node can see it, and otherwise from the peer's TCP port.
@@ -93,7 +94,7 @@ gang_poll() {
   gang_is_active || return 0
   gang_read_peers
   for peer in "${gang_peers[@]}"; do
-    for word in go finished failed; do
+    for word in go finished interrupted failed; do
       if peer_says "$peer" $word; then gang_tell $word; fi
     done
     gang_check_patience "$peer"
@@ -220,6 +221,18 @@ gang_may_run() {
 
 gang_has_failed() {
   gang_is_active && gang_knows failed
+}
+
+# A worker learns of other workers only from the head, so it waits a moment for the head's answer to its own `failed`.
+gang_was_interrupted() {
+  local deadline=$((SECONDS + 3))
+  gang_is_active || return 1
+  gang_poll
+  while [ "$gang_rank" != 0 ] && ! peer_says 0 failed && ((SECONDS < deadline)); do
+    sleep 0.1
+    gang_poll
+  done
+  gang_knows interrupted
 }
 
 gang_has_lost_a_peer() {

@@ -271,7 +271,13 @@ finish_because_of_peer() {
 finish() {
   local progress=$1 code=$2 mounts=~/.skyops/mounts/tend.sh
   trap '' TERM INT USR1 USR2 URG
+  if [ "$progress" = interrupted ]; then gang_tell interrupted; fi
   if [ "$progress $code" != "exited 0" ]; then gang_tell failed; fi
+  # An interrupted peer looks active for as long as it saves, so the failure that it causes here would fail the job.
+  if [ "$progress" = exited ] && [ "$code" != 0 ] && gang_was_interrupted; then
+    announce "the script exited with $code after another rank was interrupted"
+    progress=interrupted code=-
+  fi
   if [ -n "$prober_pid" ]; then
     kill_group "$prober_pid"
     : >"$folder/running"

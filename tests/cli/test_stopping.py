@@ -1,6 +1,7 @@
 """Stop means stop: signal, grace period, kill, then logs, then delete."""
 
 import os
+import signal
 import subprocess
 
 import pytest
@@ -183,3 +184,12 @@ def test_a_log_that_can_never_be_read_is_given_up_with_a_warning(project):
     project.write("jobs/a.yaml", "run: echo result")
     assert "Warning: The log of job/a" in project.apply("--wait").err
     assert (project.status("a")["status"], project.objects()) == ("SUCCEEDED", [])
+
+
+@pytest.mark.parametrize(("interrupted", "failing"), [(1, 0), (0, 1), (1, 2)])
+def test_a_rank_that_fails_while_its_interrupted_peer_saves_does_not_fail_the_job(project, interrupted, failing):
+    breaks = f'while :; do [ "$SKYPILOT_NODE_RANK" = {failing} ] && [ -e @/terms ] && exit 1; sleep 0.05; done'
+    start(project, "num_nodes: 3" + SAVES.replace("while :; do sleep 0.05; done", breaks), count=3)
+    os.kill(project.status("a")["nodes"][interrupted]["pid"], signal.SIGTERM)
+    row = eventually(lambda: (row := project.status("a"))["status"] != "RUNNING" and row)
+    assert (row["status"], row["recoveries"], row["restarts"]) == ("RECOVERING", 1, 0)
