@@ -56,7 +56,7 @@ def blind(record: Record, world: World) -> str | None:
 
 def refreshed(records: Mapping[str, Record], world: World, now: float) -> dict[str, Record]:
     """Every record as of this look. Commands that only read use it too, and simply do not store the result."""
-    fresh = {a: each if blind(each, world) else _refreshed(each, world, now) for a, each in records.items()}
+    fresh = {a: each if blind(each, world) else _refreshed(each, records, world, now) for a, each in records.items()}
     fresh |= _without_ended_stops(fresh, world)
     parts = members.by_whole(fresh)
     for address, record in fresh.items():
@@ -80,7 +80,7 @@ def _without_ended_stops(records: Mapping[str, Record], world: World) -> dict[st
     }
 
 
-def _refreshed(record: Record, world: World, now: float) -> Record:
+def _refreshed(record: Record, records: Mapping[str, Record], world: World, now: float) -> Record:
     if record.finished and not record.unseen_until:
         return record
     found = live(record, world).main
@@ -92,8 +92,11 @@ def _refreshed(record: Record, world: World, now: float) -> Record:
     if record.run and (late := _succeeded_after_all(record, world)):
         record = jobs.with_run(record, recoveries=max(record.run.recoveries - 1, 0))
         found, record = late, replace(record, attempt=record.attempt - 1, at=Offer(late.infra, hourly=0))
-    if found and isinstance(record.spec, Job) and _was_aborted_by_hand(found):
-        return jobs.cancel(record, "aborted by a `cancel` that could not write state, or by a network split in setup")
+    if found and isinstance(record.spec, Job) and _was_aborted_by_skyops(found):
+        cluster = records.get(f"cluster/{record.task.cluster}")
+        if cluster and not (cluster.launched and cluster.power == "on"):  # an applier's `stop_run` may abort ranks too
+            return jobs.interrupt(record, f"{cluster.address} took its nodes")
+        return jobs.cancel(record, "cancelled by hand while state could not be written")
     if isinstance(record.spec, Job):
         return jobs.advance(record, found, now)
     # Off though it was started, even if no process lived to record that: it has been idle.
@@ -114,8 +117,8 @@ def _refreshed(record: Record, world: World, now: float) -> Record:
     return record
 
 
-def _was_aborted_by_hand(run: Observed) -> bool:
-    """Ranks abort when a peer fails. If none failed, the likely cause is a `cancel` that could not write state."""
+def _was_aborted_by_skyops(run: Observed) -> bool:
+    """Ranks abort when a peer fails. If none failed, a stop or a `cancel` that state lacks has aborted them."""
     results = {rank.progress for rank in run.ranks if (rank.progress, rank.code) != (Progress.EXITED, 0)}
     return results == {Progress.ABORTED}
 

@@ -138,3 +138,9 @@ ABORTS = {
 def test_ranks_that_were_aborted_with_no_failed_peer_were_cancelled(ranks, status):
     records = refreshed({"job/a": job(status=JobStatus.RUNNING)}, World([run(ranks=ranks)]), NOW)
     assert records["job/a"].run.status is status
+
+
+def test_a_job_that_is_aborted_as_its_cluster_stops_recovers():
+    cluster = Record(Cluster(name="dev", tasks=(Task(),)), "dev", offers=((HERE,),), at=HERE, power="stopped")
+    records = {"cluster/dev": cluster, "job/a": job(status=JobStatus.RUNNING, cluster="dev")}
+    assert refreshed(records, World([run(ranks=(ABORTED,))]), NOW)["job/a"].run.status is JobStatus.RECOVERING
