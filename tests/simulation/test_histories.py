@@ -82,7 +82,7 @@ def test_a_volume_that_is_edited_before_it_is_listed_is_made_once(blank, made, i
 
 _CONFIRMED = "current and found.lease and found.lease.id == self._lease.id"
 SABOTAGE = {  # the promise, a seed that shows it, and the edit
-    "a replacement forgets the old": ("leak", 11, admission.admit, "(*old.retired, old.uid)", "()"),
+    "a replacement forgets the old": ("leak", 7, admission.admit, "(*old.retired, old.uid)", "()"),
     "intent is not stored first": ("leak", 37, Engine.run_pass, "ledger.save()\n            done", "done"),
     "a lagging list is believed": ("leak", 63, _Decider.decide, "record.unseen_until > self.moment.now", "False"),
     "a lost lease stops nothing": ("leak", 239, Held._swap, _CONFIRMED, "True"),
@@ -93,12 +93,12 @@ SABOTAGE = {  # the promise, a seed that shows it, and the edit
         "if objects.leftovers",
         "if record.launched and objects.leftovers",
     ),
-    "a failed read is empty": ("leak", 19, inventory.blind, "if not world.unknown or", "if True or"),
-    "a removed file deletes data": ("data", 458, guards._protected, "if asked or", "if True or"),
+    "a failed read is empty": ("leak", 499, inventory.blind, "if not world.unknown or", "if True or"),
+    "a removed file deletes data": ("data", 468, guards._protected, "if asked or", "if True or"),
     "a removed job leaves no record": ("rerun", 275, admission._leaving, "record.run is not None and", "False and"),
     "a run is deleted with no signal": ("grace", 0, _Decider.clear, "self.stop_runs(record, leftovers)", "False"),
     "a grace period is cut short": ("grace", 0, _Decider.stop_runs, "self.moment.now < stop.deadline", "False"),
-    "a cluster goes off under its runs": ("grace", 0, _Decider.runs_losing_nodes, "return runs\n", "return []\n"),
+    "a cluster goes off under its runs": ("grace", 284, _Decider.runs_losing_nodes, "return runs\n", "return []\n"),
     "a change is never done": ("unsettled", 0, _Decider.job, "replace(record, pending=None)", "record"),
 }
 
