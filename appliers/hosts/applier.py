@@ -72,6 +72,7 @@ class HostsApplier:
     name: ClassVar[str]  # of its entry point
     more_settings: ClassVar[dict[str, Any]] = {}  # JSON Schemas, by key
     capabilities: Capabilities
+    _command_streams: ClassVar[bool] = False  # `command` passes data on as it comes, so one can serve several calls
     _hosts: Mapping[str, Host]  # by name
     _pools: Mapping[str, Pool]  # by infra
 
@@ -93,7 +94,14 @@ class HostsApplier:
         folder = settings.get("folder", "~/.local/share/skyops/hosts").rstrip("/")
         names = dict.fromkeys(name for pool in settings["pools"].values() for name in pool["hosts"])
         self._hosts = self._remote_hosts = {
-            name: RemoteHost(name, partial(self.command, name), partial(self._address, name), folder) for name in names
+            name: RemoteHost(
+                name,
+                command=partial(self.command, name),
+                address=partial(self._address, name),
+                folder=folder,
+                streams=self._command_streams,
+            )
+            for name in names
         }
         pools = [
             RemotePool(
@@ -190,12 +198,17 @@ class HostsApplier:
         return attempts.stop(run_as_observed(run, self._hosts))
 
     def log(self, run: Observed, rank: int, stream: Stream, offset: int) -> bytes:
-        place = self._log_place(run, rank)
-        return runs.log(*place, stream, offset) if place else b""
+        if not (place := self._log_place(run, rank)):
+            return b""
+        host, folder = place
+        return runs.log(host.shell, folder, stream, offset)
 
     def log_sizes(self, run: Observed, rank: int) -> Mapping[Stream, int]:
-        place = self._log_place(run, rank)
-        return runs.log_sizes(*place) if place else dict.fromkeys(STREAMS, 0)
+        if not (place := self._log_place(run, rank)):
+            return dict.fromkeys(STREAMS, 0)
+        host, folder = place
+        sizes = host.call(["answer_with", "size", "print_log_sizes", folder])["size"]
+        return dict(zip(STREAMS, map(int, sizes), strict=True))
 
     def shell(self, found: Observed, rank: int) -> Shell:
         gang = self._pool(found.infra).reread(found)
@@ -205,9 +218,9 @@ class HostsApplier:
                     return shell_of(gang, node)
         raise Fatal(f"rank {rank} of {found.id} is gone")
 
-    def _log_place(self, run: Observed, rank: int) -> tuple[Shell, str] | None:
+    def _log_place(self, run: Observed, rank: int) -> tuple[Host, str] | None:
         gang = run_as_observed(run, self._hosts)
-        return next(((node.host.shell, folder_of(gang, node)) for node in gang.nodes if node.rank == rank), None)
+        return next(((node.host, folder_of(gang, node)) for node in gang.nodes if node.rank == rank), None)
 
     def _pool(self, infra: str) -> Pool:
         if infra not in self._pools:

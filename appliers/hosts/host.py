@@ -7,6 +7,7 @@ from typing import Any
 from skyops.appliers.hosts.objects import Gang, Kind, Node, Stored
 from skyops.appliers.shared.machine import Machine, Share
 from skyops.appliers.shared.runs import Seat
+from skyops.specs.model.errors import Fatal, Transient
 from skyops.specs.model.infra import Finding, Mark, Owner, Run, Shell
 
 Command = Sequence[str]
@@ -20,23 +21,29 @@ class Host(ABC):
     name: str
     shell: Shell  # it carries no node's marker, so it is never ended with a node
 
-    @property
-    @abstractmethod
-    def script(self) -> str:
-        """nodes.sh, or a script that sources it."""
-
     def call(self, *commands: Command) -> Reply:
         """Runs the commands in order, in one round trip. The first that fails ends the call."""
-        words = (word for command in commands for word in (str(len(command)), *command))
-        request = "".join(f"{word}\0" for word in words).encode(errors="surrogateescape")
+        words = [word for command in commands for word in (str(len(command)), *command)]
+        request = "".join(f"{word}\0" for word in (*words, "0")).encode(errors="surrogateescape")
         reply: Reply = {}
-        for line in self.shell.run(f"{self.script}run_commands", request).decode(errors="replace").split("\n"):
+        for line in self._send(request).decode(errors="replace").split("\n"):
             if line.startswith("skyops:"):
                 word, _, text = line.removeprefix("skyops:").partition(" ")
                 reply.setdefault(word, []).append(text)
             elif line:
                 reply.setdefault("", []).append(line)
+        if reply.keys() <= {""}:
+            raise Fatal(f"{self.name} does not run bash for this login")
+        if "exit" not in reply:
+            raise Transient(f"the answer of {self.name} was cut off")
+        if reply["exit"] != ["0"]:
+            errors = " ".join(reply.get("error", ())).strip()
+            raise Fatal(errors or f"a script on {self.name} exited with {reply['exit'][0]}")
         return reply
+
+    @abstractmethod
+    def _send(self, request: bytes) -> bytes:
+        """Has `serve_requests` of nodes.sh answer one request."""
 
     # The machine
 

@@ -5,22 +5,51 @@
 
 source "${BASH_SOURCE%/*}/../node/control.sh"
 
-# run_commands: runs the commands on standard input in order, and stops at the first that fails.
-# A command is the number of its words and then those words, each ended by a NUL byte.
-run_commands() {
-  local word words=() next=0 length
-  while IFS= read -r -d '' word; do
-    words+=("$word")
-  done
-  while ((next < ${#words[@]})); do
-    length=${words[next]}
-    if ((next + length >= ${#words[@]})); then
-      echo "the request was cut off" >&2
-      return 1
+# serve_requests: answers each request on standard input, until that ends or has been silent for half a minute.
+# An answer is what the commands print, then `error` for each line of their standard error, and last `exit` with a code.
+serve_requests() {
+  local request errors code line
+  while read_request; do
+    { errors=$(run_commands "${request[@]}" 2>&1 >&3 3>&- </dev/null); } 3>&1
+    code=$?
+    if [ -n "$errors" ]; then
+      while IFS= read -r line; do echo "skyops:error $line"; done <<<"$errors"
     fi
-    "${words[@]:next+1:length}" || return
-    next=$((next + 1 + length))
+    echo "skyops:exit $code"
   done
+}
+
+# read_request: sets the array $request to its words, or fails if it is cut off. Each word is ended by a NUL byte.
+# A command is the number of its words and then those words. A 0 in place of that number ends the request.
+read_request() {
+  local length word
+  request=()
+  while IFS= read -r -d '' -t 30 length; do
+    if [ "$length" = 0 ]; then return 0; fi
+    request+=("$length")
+    for (( ; length > 0; length--)); do
+      IFS= read -r -d '' word || return
+      request+=("$word")
+    done
+  done
+  return 1
+}
+
+# run_commands [LENGTH WORD...]...: stops at the first that fails.
+run_commands() {
+  while [ $# -gt 0 ]; do
+    "${@:2:$1}" || return
+    shift $(($1 + 1))
+  done
+}
+
+# answer_with WORD COMMAND...: answers with each line that the command prints.
+answer_with() {
+  local output line
+  output=$("${@:2}") || return
+  while IFS= read -r line; do
+    echo "skyops:$1 $line"
+  done <<<"$output"
 }
 
 # make_folders PATH...
@@ -60,9 +89,9 @@ link_volume() {
 
 # stop_ranks FOLDER...: stop_rank for all of them at once. Answers with the seconds that each may still take.
 stop_ranks() {
-  local folder seconds pid pids=()
+  local folder pid pids=()
   for folder in "$@"; do
-    { seconds=$(stop_rank "$folder") && echo "skyops:seconds $seconds"; } &
+    answer_with seconds stop_rank "$folder" &
     pids+=($!)
   done
   for pid in "${pids[@]}"; do

@@ -10,6 +10,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from skyops.appliers.hosts import sessions
 from skyops.appliers.hosts.host import Command, Host, Reply
 from skyops.appliers.hosts.objects import Gang, Kind, Node, Stored, StoredVolume, has_key
 from skyops.appliers.hosts.remote_format import Claim, Listing, claim_text, encode_part, mark_text, parse_listing
@@ -17,7 +18,7 @@ from skyops.appliers.node.scripts import NodePath, standalone_script
 from skyops.appliers.shared.machine import GPU_QUERY, Machine, Share, gpus_in
 from skyops.appliers.shared.remote import RemoteShell
 from skyops.appliers.shared.runs import Seat
-from skyops.specs.model.errors import Fatal, ProviderError, Transient
+from skyops.specs.model.errors import Fatal, ProviderError
 from skyops.specs.model.infra import Finding, Mark, Owner, Run
 
 _TOOLS = ("tar", "grep", "flock", "sort", "tr", "getconf", "timeout")
@@ -25,11 +26,19 @@ _PREFETCH_SECONDS = 2  # for which a listing that came with the identity counts 
 
 
 class RemoteHost(Host):
+    shell: RemoteShell
+
     def __init__(
-        self, name: str, command: Callable[[bool], Sequence[str]], address: Callable[[], str], folder: str
+        self,
+        name: str,
+        *,
+        command: Callable[[bool], Sequence[str]],
+        address: Callable[[], str],
+        folder: str,
+        streams: bool,
     ) -> None:
         """Each host has its own folder below `folder`, as many share their homes."""
-        self.name, self._command, self._address = name, command, address
+        self.name, self._command, self._address, self._streams = name, command, address, streams
         self.shell = RemoteShell(command, name, wrap=_for_any_login)
         self._root_setting = NodePath(f"{folder}/{name}")
         self._lock = threading.Lock()  # `cached_property` has one lock for all hosts before Python 3.12
@@ -37,13 +46,12 @@ class RemoteHost(Host):
         self._machine: Machine | None = None
         self._prefetched: tuple[float, Reply] | None = None
 
-    @property
-    def script(self) -> str:
-        return standalone_script("hosts/store.sh", root=self._root_setting, gpu_query=GPU_QUERY)
-
-    def call(self, *commands: Command) -> Reply:
+    def _send(self, request: bytes) -> bytes:
         self._prefetched = None
-        return super().call(*commands)
+        script = standalone_script("hosts/store.sh", root=self._root_setting, gpu_query=GPU_QUERY) + "serve_requests"
+        if self._streams:
+            return sessions.exchange(self.shell, script, request)
+        return self.shell.run(script, request)
 
     def identify(self) -> str:
         """The user, machine and folder.
@@ -61,8 +69,6 @@ class RemoteHost(Host):
 
     def _ask_identity(self, *more: Command) -> Reply:
         reply = self.call(["identify"], *more)
-        if "root" not in reply:
-            raise Fatal(f"{self.name} does not run bash for this login")
         if "" in reply:  # it would end up in logs
             raise Fatal(
                 f"a login to {self.name} prints text. Make its shell's start-up files quiet when not interactive"
@@ -111,8 +117,6 @@ class RemoteHost(Host):
             reply = self._ask_identity(["list_objects"])
         else:
             reply = self.call(["list_objects"])
-        if "end" not in reply:
-            raise Transient(f"the answer of {self.name} was cut off")
         return parse_listing(self, reply)
 
     def list_objects(self, *, owner: Owner | None = None, using: str | None = None) -> list[Stored]:

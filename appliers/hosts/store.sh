@@ -84,7 +84,7 @@ print_object() {
   echo "skyops:object $status $idle $data $json"
 }
 
-# list_objects: answers with every object and every claim. `end` shows that the answer is whole.
+# list_objects: answers with every object and every claim. `end` shows that none is missing.
 list_objects() {
   local folder
   require_readable "$CFG_ROOT" || return

@@ -33,9 +33,8 @@ class LocalHost(Host):
     def __init__(self, store: Store, machine: Machine) -> None:
         self.store, self._machine = store, machine
 
-    @property
-    def script(self) -> str:
-        return standalone_script("hosts/nodes.sh")
+    def _send(self, request: bytes) -> bytes:
+        return self.shell.run(standalone_script("hosts/nodes.sh") + "serve_requests", request)
 
     @property
     def machine(self) -> Machine:

@@ -21,30 +21,36 @@ class RemoteShell:
     wrap: Callable[[str], str] = str  # of the whole line
 
     def run(self, script: str, stdin: bytes = b"") -> bytes:
-        command = self._argv(script, tty=False)
+        command = command_line(self, script)
         try:
             done = subprocess.run(command, input=stdin, capture_output=True, start_new_session=True)
         except FileNotFoundError:
             raise Fatal(f"{command[0]} is not on PATH") from None
-        said = " ".join(done.stderr.decode(errors="replace").replace("@@", "").split())
-        if "Host key verification failed" in said:
-            raise Fatal(f"{self.name} does not have the host key that was pinned for it, or none is: check known_hosts")
-        if done.returncode == 255:
-            raise Transient(f"SSH cannot reach {self.name}: {said[-300:] or 'the connection closed'}")
-        if done.returncode:
-            raise Fatal(said or f"a script on {self.name} exited with {done.returncode}")
+        raise_on_failure(self, done.returncode, done.stderr)
         return done.stdout
 
     def attach(self, argv: Sequence[str], envs: Mapping[str, str]) -> int:
         session = shlex.join(
             ["bash", "-c", standalone_script("node/session.sh", activity=self.activity), "skyops-exec", *argv]
         )
-        with subprocess.Popen(self._argv(f"{exports(envs)}exec {session}", tty=os.isatty(0) and os.isatty(1))) as child:
+        command = command_line(self, f"{exports(envs)}exec {session}", tty=os.isatty(0) and os.isatty(1))
+        with subprocess.Popen(command) as child:
             while True:
                 try:
                     return child.wait()
                 except KeyboardInterrupt:
                     child.send_signal(signal.SIGTERM)
 
-    def _argv(self, script: str, *, tty: bool) -> list[str]:
-        return [*self.command(tty), self.wrap(f"{self.prefix(tty)}bash --norc -c {shlex.quote(script)}")]
+
+def command_line(shell: RemoteShell, script: str, *, tty: bool = False) -> list[str]:
+    return [*shell.command(tty), shell.wrap(f"{shell.prefix(tty)}bash --norc -c {shlex.quote(script)}")]
+
+
+def raise_on_failure(shell: RemoteShell, code: int, stderr: bytes) -> None:
+    said = " ".join(stderr.decode(errors="replace").replace("@@", "").split())
+    if "Host key verification failed" in said:
+        raise Fatal(f"{shell.name} does not have the host key that was pinned for it, or none is: check known_hosts")
+    if code == 255:
+        raise Transient(f"SSH cannot reach {shell.name}: {said[-300:] or 'the connection closed'}")
+    if code:
+        raise Fatal(said or f"a script on {shell.name} exited with {code}")

@@ -29,6 +29,7 @@ def _sockets() -> str:
 class SshApplier(HostsApplier):
     name = "ssh"
     more_settings: ClassVar[dict[str, Any]] = {"config": {"type": "string", "format": "path"}}
+    _command_streams = True
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
         super().__init__(settings)

@@ -38,7 +38,7 @@ def store(bash, root):
 
 
 def request(*commands):
-    return "".join(f"{word}\0" for command in commands for word in (len(command), *command)).encode()
+    return "".join(f"{word}\0" for command in (*commands, []) for word in (len(command), *command)).encode()
 
 
 def failure(bash, library, script, stdin=b"", **settings):
@@ -48,19 +48,29 @@ def failure(bash, library, script, stdin=b"", **settings):
     return out.decode(), err.decode()
 
 
+def served(bash, requests):
+    return bash.run(NODES, "serve_requests", requests).decode()
+
+
 def test_commands_run_in_order_with_their_words_unchanged(bash):
-    words = ["", "a b", "$(id)", "*", "two\nlines"]
-    commands = request(["printf", "<%s>", *words], ["cat"], ["echo", "last"])
-    assert bash.run(NODES, "run_commands", commands).decode() == "".join(f"<{word}>" for word in words) + "last\n"
+    words = ["", "0", "a b", "$(id)", "*", "two\nlines"]
+    answer = served(bash, request(["printf", "<%s>", *words], ["echo", "last"]))
+    assert answer == "".join(f"<{word}>" for word in words) + "last\nskyops:exit 0\n"
 
 
-def test_no_command_runs_after_one_that_fails(bash):
-    assert failure(bash, NODES, "run_commands", request(["echo", "a"], ["false"], ["echo", "b"]))[0] == "a\n"
+def test_a_failure_ends_its_request_and_the_next_is_served(bash):
+    failing = request(["echo", "a"], ["sh", "-c", "echo one >&2; echo two >&2; exit 7"], ["echo", "b"])
+    answer = served(bash, failing + request(["exit", "0"], ["echo", "c"]) + request(["echo", "d"]))
+    assert answer == "a\nskyops:error one\nskyops:error two\nskyops:exit 7\nskyops:exit 0\nd\nskyops:exit 0\n"
 
 
-def test_a_command_that_was_cut_off_is_not_run(bash):
-    whole = request(["echo", "a"], ["echo", "b", "c"])
-    assert failure(bash, NODES, "run_commands", whole[:-2]) == ("a\n", "the request was cut off\n")
+def test_no_command_can_read_the_next_request(bash):
+    assert served(bash, request(["cat"]) + request(["echo", "next"])) == "skyops:exit 0\nnext\nskyops:exit 0\n"
+
+
+@pytest.mark.parametrize("missing", [1, 2, 4])
+def test_nothing_of_a_request_that_was_cut_off_is_run(bash, missing):
+    assert served(bash, request(["echo", "a"], ["echo", "b", "c"])[:-missing]) == ""
 
 
 @pytest.mark.parametrize("tools", ["gnu", "busybox"])

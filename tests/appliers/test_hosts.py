@@ -161,3 +161,45 @@ def test_a_cluster_that_is_made_off_holds_nothing_and_starts_at_another_size(inf
     assert (off.phase, off.fields["num_nodes"], free_gpus()) == (Phase.OFF, 2, 2)
     on = infra.ensure(replace(want, count=1))
     assert (on.id, on.phase, on.fields["num_nodes"], free_gpus()) == (off.id, Phase.UP, 1, 1)
+
+
+def logins(hosts):
+    """The processes on alpha that wait for requests."""
+    return [process.pid for process in hosts.processes("alpha") if "serve_requests" in "".join(process.cmdline())]
+
+
+def test_calls_in_quick_succession_share_a_session_which_then_ends_by_itself(ssh, hosts):
+    def session_after_a_look():
+        ssh.applier.observe(ssh.owner)
+        return logins(hosts)
+
+    eventually(lambda: session_after_a_look() == session_after_a_look() != [])
+    eventually(lambda: not hosts.processes())
+
+
+def test_a_host_that_went_down_between_two_calls_is_unknown_and_then_reached_again(ssh, hosts):
+    ssh.ensure(ssh.disk())
+    applier = ssh.applier
+    applier.observe(ssh.owner)
+    hosts.cut_off("alpha")
+    with pytest.raises(Transient, match="alpha"):
+        applier.observe(ssh.owner)
+    hosts.connect("alpha")
+    assert len(applier.observe(ssh.owner)) == 1
+
+
+@pytest.mark.parametrize(
+    ("forced", "cause"),
+    [
+        ('echo Welcome; eval "$SSH_ORIGINAL_COMMAND"', "prints text"),
+        ("echo This account is for transfers only", "does not run bash"),
+        ("echo It has expired >&2; exit 1", "It has expired"),
+    ],
+)
+def test_a_login_that_is_of_no_use_is_named(ssh, hosts, forced, cause):
+    hosts.cut_off("beta")
+    with (hosts.folder / "beta.conf").open("a") as settings:
+        settings.write(f"ForceCommand {forced}\n")
+    hosts.connect("beta")
+    with pytest.raises(Fatal, match=cause):
+        ssh.applier.identity()
