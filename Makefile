@@ -5,7 +5,7 @@ SHELL_SCRIPTS = .ci/run $(shell find appliers examples tests -name '*.sh' -not -
 # Tests start hundreds of processes, and each would compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo check test test-all soak bench bench-cancel bench-logs test-live lint format
+.PHONY: demo check test test-all test-training soak bench bench-cancel bench-logs test-live lint format
 
 demo: $(READY)  ## Plan and apply examples/quickstart, in a scratch folder
 	@PATH="$(CURDIR)/$(BIN):$$PATH" bash examples/demo.sh
@@ -14,10 +14,13 @@ check: lint  ## All that needs no servers
 	$(BIN)/pytest -q -n auto -m "not slow and not wide"
 
 test: lint  ## All but the tests in tests/wide.txt. They install and start their servers themselves
-	$(BIN)/pytest -q -n 4 --maxschedchunk 2 -m "not wide"
+	$(BIN)/pytest -q -n 4 --maxschedchunk 2 -m "not wide and not training"
 
-test-all: lint  ## Every test, on each of its servers
-	$(BIN)/pytest -q -n 4 --maxschedchunk 2
+test-all: lint  ## Every test but the training ones, on each of its servers
+	$(BIN)/pytest -q -n 4 --maxschedchunk 2 -m "not training"
+
+test-training: $(READY)  ## The PyTorch and Ray examples, on local and Kubernetes. It installs both into TRAINING_PREFIX
+	$(BIN)/pytest -q -m training tests/training
 
 soak: $(READY)  ## 10,000 simulated histories, 100 kills on each of three infra, and more fuzzing. It takes about half an hour
 	SEEDS=0-9999 KILLS=100 FUZZ=1000 $(BIN)/pytest -q -n 4 --maxschedchunk 1 --timeout 0 tests/faults tests/simulation

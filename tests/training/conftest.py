@@ -1,0 +1,102 @@
+"""PyTorch and Ray in a prefix of their own, and two infras from which neither can reach a network."""
+
+import ctypes
+import os
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests.kubernetes.conftest import kube  # noqa: F401
+from tests.rigs.kube import IMAGE
+from tests.rigs.project import ROOT
+from tests.rigs.servers import ENVIRONMENT, installing, unavailable
+
+PREFIX = Path(os.environ.get("TRAINING_PREFIX", "/opt/skyops-training"))
+REQUIREMENTS = [ROOT / "examples" / name / "src/requirements.txt" for name in ("pytorch", "ray")]
+CLONE_NEWNET = 0x40000000
+
+
+@pytest.fixture(scope="session")
+def prefix():
+    """A virtualenv with what the examples require, so that their own `pip install` has nothing to fetch."""
+    if os.geteuid() != 0:
+        unavailable("network namespaces and the Kubernetes rig need root")
+    wanted, installed = "".join(file.read_text() for file in REQUIREMENTS), PREFIX / "installed.txt"
+    with installing():
+        if not installed.exists() or installed.read_text() != wanted:
+            subprocess.run([sys.executable, "-m", "venv", PREFIX], check=True)
+            options = [f"--requirement={file}" for file in REQUIREMENTS]
+            subprocess.run([PREFIX / "bin/pip", "install", "--quiet", *options], env=ENVIRONMENT, check=True)
+            installed.write_text(wanted)
+    return PREFIX
+
+
+@pytest.fixture
+def no_network(monkeypatch):
+    """This thread, and all that it starts, gets a network namespace with only loopback.
+
+    Ray learns its own address from the route to a public server, and asks the clouds' metadata servers where it runs.
+    The guard in tests/rigs/site would fail a test for such an attempt, so nodes here do without it.
+    """
+    libc = ctypes.CDLL(None, use_errno=True)
+    with Path("/proc/thread-self/ns/net").open() as original:
+        if libc.unshare(CLONE_NEWNET) != 0:
+            unavailable(f"cannot make a network namespace: {os.strerror(ctypes.get_errno())}")
+        try:
+            subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+            assert subprocess.check_output(["ip", "route"]) == b""
+            monkeypatch.delenv("PYTHONPATH")
+            yield
+        finally:
+            assert libc.setns(original.fileno(), CLONE_NEWNET) == 0
+
+
+class Local:
+    def __init__(self, project):
+        self._project = project
+
+    def interrupt(self, address, rank):
+        """As a machine that shuts down does."""
+        subprocess.run(["kill", "-TERM", str(self._project.status(address)["nodes"][rank]["pid"])], check=True)
+
+
+class Kubernetes:
+    def __init__(self, namespace):
+        self._namespace = namespace
+
+    def interrupt(self, address, rank):
+        self._namespace.evict(self._namespace.running()[rank])
+
+
+@pytest.fixture
+def local(project, prefix, no_network, monkeypatch, stack):
+    monkeypatch.setenv("PATH", f"{prefix}/bin:{os.environ['PATH']}")
+    # Ray leaves its logs behind. Its sockets lie beside them, and pytest's own folders are too long a path for those.
+    monkeypatch.setenv("RAY_TMPDIR", stack.enter_context(tempfile.TemporaryDirectory()))
+    return Local(project)
+
+
+@pytest.fixture
+def kubernetes(project, prefix, kube):  # noqa: F811
+    """The rig's one image has no Python and no C library, so pods mount this machine's. They have no route out."""
+    libraries = sysconfig.get_config_var("MULTIARCH")
+    paths = [str(prefix), f"/lib/{libraries}", f"/usr/lib/{libraries}", "/lib64", sys.base_prefix]
+    paths = [path for path in paths if Path(path).exists()]
+    container = {
+        "env": [{"name": "PATH", "value": f"{prefix}/bin:/bin"}],
+        "volumeMounts": [{"name": f"host-{i}", "mountPath": path, "readOnly": True} for i, path in enumerate(paths)],
+    }
+    volumes = [{"name": f"host-{i}", "hostPath": {"path": path}} for i, path in enumerate(paths)]
+    settings = {"image": IMAGE, "cpus": 0.05, "pod_config": {"spec": {"containers": [container], "volumes": volumes}}}
+    project.configure(yaml.safe_dump({"infra": {"kubernetes": settings}}))
+    return Kubernetes(kube)
+
+
+@pytest.fixture(params=["local", "kubernetes"])
+def infra(request):
+    return request.getfixturevalue(request.param)
