@@ -8,14 +8,12 @@ source "${BASH_SOURCE%/*}/../node/control.sh"
 # serve_requests: answers each request on standard input, until that ends or has been silent for half a minute.
 # An answer is what the commands print, then `error` for each line of their standard error, and last `exit` with a code.
 serve_requests() {
-  local request errors code line
+  local request errors code
   while read_request; do
     { errors=$(run_commands "${request[@]}" 2>&1 >&3 3>&- </dev/null); } 3>&1
     code=$?
-    if [ -n "$errors" ]; then
-      while IFS= read -r line; do echo "skyops:error $line"; done <<<"$errors"
-    fi
-    echo "skyops:exit $code"
+    if [ -n "$errors" ]; then answer error "$errors"; fi
+    answer exit "$code"
   done
 }
 
@@ -43,13 +41,16 @@ run_commands() {
   done
 }
 
+# answer WORD TEXT: one line for each of the text's. A here-string would need a file, which a full disk refuses.
+answer() {
+  local newline=$'\n'
+  echo "skyops:$1 ${2//$newline/${newline}skyops:$1 }"
+}
+
 # answer_with WORD COMMAND...: answers with each line that the command prints.
 answer_with() {
-  local output line
-  output=$("${@:2}") || return
-  while IFS= read -r line; do
-    echo "skyops:$1 $line"
-  done <<<"$output"
+  local output
+  output=$("${@:2}") && answer "$1" "$output"
 }
 
 # make_folders PATH...

@@ -19,7 +19,8 @@ _LAST_LINE = b"skyops:exit "
 class _Session:
     def __init__(self, shell: RemoteShell, argv: tuple[str, ...]) -> None:
         self._shell, self._has_answered = shell, False
-        self._errors = tempfile.TemporaryFile()  # noqa: SIM115  (`close` closes it)
+        # The search for the default folder writes a file, and so would keep `cancel` from working on a full disk.
+        self._errors = tempfile.TemporaryFile(dir="/tmp")  # noqa: SIM115  (`close` closes it)
         try:
             self._process = subprocess.Popen(
                 argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._errors, start_new_session=True

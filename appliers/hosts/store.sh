@@ -25,15 +25,13 @@ identify() {
 
 # survey: answers with the CPUs and the KiB of memory, and with the exit code and the output of the GPU query.
 survey() {
-  local output='' code=0 line
+  local output='' code=0
   echo "skyops:size $(getconf _NPROCESSORS_ONLN) $(grep -m 1 MemTotal /proc/meminfo | tr -dc 0-9)"
   if command -v "${CFG_GPU_QUERY[0]}" >/dev/null; then
     output=$(timeout -k 5 30 "${CFG_GPU_QUERY[@]}" 2>&1) || code=$?
   fi
   echo "skyops:code $code"
-  while IFS= read -r line; do
-    echo "skyops:gpu $line"
-  done <<<"$output"
+  answer gpu "$output"
 }
 
 # print_missing_tools TOOL...
