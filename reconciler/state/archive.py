@@ -7,10 +7,11 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 import msgspec
 
+from skyops.reconciler.fleet import explain
 from skyops.reconciler.state.log_saving import save_logs
 from skyops.reconciler.state.log_store import LogStore
 from skyops.reconciler.state.store import Store, decode_state, encode_state
-from skyops.specs.model.errors import Fatal, SkyopsError, error
+from skyops.specs.model.errors import Fatal, SkyopsError, Transient, error
 from skyops.specs.model.infra import Applier, Observed
 from skyops.specs.model.project import Project
 from skyops.specs.model.spec import Spec, tasks_of
@@ -18,7 +19,7 @@ from skyops.specs.model.state import Event, State
 
 MOST_EVENT_BATCHES = 10_000
 MOST_VERSIONS = 50
-_FOLDERS = ("bundles", "logs", "events", "versions")
+_FOLDERS = ("bundles", "events", "versions", "logs")
 
 
 def bundles_of(specs: Iterable[Spec]) -> set[str]:
@@ -81,10 +82,17 @@ class Archive:
         return decode_state(data, f"Version {number} of state")
 
     def copy_to(self, other: Store) -> None:
+        """A log that the other store refuses is left behind with a warning, as it must not keep state from moving."""
         for folder in _FOLDERS:
             for key in sorted(self._store.keys(folder).keys() - other.keys(folder).keys()):
-                if (data := self._store.get(key)) is not None:
-                    other.put(key, io.BytesIO(data))
+                if (data := self._store.get(key)) is None:
+                    continue
+                try:
+                    other.put_all({key: data})
+                except (SkyopsError, OSError) as failure:
+                    if folder != "logs" or isinstance(failure.__cause__, Transient):
+                        raise
+                    self._warn(f"Warning: {key} was not copied: {explain(failure).rstrip('.')}.")
 
     def prune(self, state: State, retention: float, confirm: Callable[[], None]) -> None:
         """`confirm` raises unless the lock is still held: a bundle is stored before the record that needs it."""

@@ -27,6 +27,7 @@ _SMALL = 16 << 10
 _PART = 32 << 20  # GitHub refuses a file over 100 MB
 _DEEPEST = 100  # commits of `files`. Parents keep a push small; cutting them off lets what was deleted go
 _RACES = 50
+_NO_LARGE_DELTAS = "core.bigFileThreshold=512k"  # searching for deltas among the pieces of a log is slow
 
 Entries = dict[str, tuple[pygit2.Oid, FileMode]]
 
@@ -223,9 +224,8 @@ class GitStore:
         refspecs = [f"{commit}:{ref}", *(f"{tip}:{self._space}/{other}" for other, tip in (others or {}).items())]
         options = ["--quiet", "--no-verify", "--no-signed", "--no-follow-tags", *(["--atomic"] if others else [])]
         try:
-            self._run(
-                "push", *options, f"--force-with-lease={ref}:{expected or ''}", "--", self._remote.push_url, *refspecs
-            )
+            lease = f"--force-with-lease={ref}:{expected or ''}"
+            self._run("-c", _NO_LARGE_DELTAS, "push", *options, lease, "--", self._remote.push_url, *refspecs)
         except ProviderError as failure:
             if (now := self._tips(ref).get(ref)) == expected:
                 raise (Transient if "lock" in str(failure) else type(failure))(str(failure)) from None

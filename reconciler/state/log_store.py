@@ -107,7 +107,7 @@ class LogStore:
             if start < piece_end:
                 key = attempt.piece_key(rank, stream, piece_start)
                 data = self.store_of(stored.bucket).get(key, start - piece_start, min(end, piece_end) - start)
-                return data or Gap(piece_start, piece_end, "this part has expired, or was deleted from the store")
+                return data or Gap(piece_start, piece_end, "this part has expired, or is no longer in the store")
             previous_end = piece_end
         return Gap(previous_end, stored.size, stored.reason)
 

@@ -62,6 +62,17 @@ def test_a_remote_that_refuses_a_log_gets_a_smaller_one_and_state_goes_on(projec
     assert project.run("logs", "b").out == "next\n"
 
 
+def test_a_log_that_the_new_store_refuses_does_not_keep_state_from_migrating(project):
+    project.write("jobs/a.yaml", f"run: {NOISE}")
+    project.apply("--wait")
+    project.configure("state: git")
+    project.publish()
+    project.git("-C", str(project.scratch / "origin.git"), "config", "receive.maxInputSize", "1000000")
+    assert ".run.log was not copied" in project.run("state", "migrate").err
+    assert project.actions() == {}
+    assert "no longer in the store" in project.run("logs", "a").out
+
+
 @pytest.mark.parametrize("size", ["2m", "4200k"], ids=["too small", "only just enough"])
 def test_a_log_never_fills_the_disk_that_state_is_on(project, stack, size):
     (folder := project.folder / ".skyops").mkdir()
