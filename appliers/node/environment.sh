@@ -43,6 +43,28 @@ choose_gpus() {
   export CUDA_VISIBLE_DEVICES=$chosen
 }
 
+# point_torch_at_gang_network RANK: PyTorch takes a node's address from its host name, which Debian and Ubuntu map to
+# loopback. Nobody would then serve torchrun's c10d rendezvous, and gloo would listen where no peer can reach it.
+# These variables are only defaults: envs, start-up files and torchrun's flags win over them.
+point_torch_at_gang_network() {
+  local rank=$1 address addresses=() peer='' interface
+  while IFS= read -r address; do addresses+=("$address"); done <<<"$SKYOPS_ADDRESSES"
+  for address in "${addresses[@]}"; do
+    if [ "$address" != "${addresses[rank]}" ]; then peer=$address; fi
+  done
+  if [ -z "$peer" ] || [[ $peer == 127.* || $(ipv4_address_of "$HOSTNAME") != 127.* ]]; then return; fi
+  peer=$(ipv4_address_of "$peer")
+  interface=$(PATH=$PATH:/usr/sbin:/sbin ip -o route get "$peer" | sed -n 's/.* dev \([^ ]*\).*/\1/p')
+  if [ -z "$interface" ] || [ "$interface" = lo ]; then return; fi
+  export GLOO_SOCKET_IFNAME=${GLOO_SOCKET_IFNAME:-$interface} PET_LOCAL_ADDR=${PET_LOCAL_ADDR:-${addresses[rank]}}
+  if [ "$rank" = 0 ]; then export PET_RDZV_CONF=${PET_RDZV_CONF:-is_host=1}; fi
+} 2>/dev/null
+
+# ipv4_address_of NAME: prints nothing if the name is unknown, or if this node has no getent.
+ipv4_address_of() {
+  getent ahostsv4 "$1" | sed -n '1s/ .*//p'
+}
+
 # exec_with_variables buckets|setup|run RANK MARKER INBOX: becomes that script.
 exec_with_variables() {
   local stage=$1 rank=$2 marker=$3 inbox=$4 secret variable names=CUDA_VISIBLE_DEVICES

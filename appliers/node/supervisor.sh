@@ -59,6 +59,7 @@ main() {
   gang_join "$rank" "$folder"
   start_watchdog
   prepare_environment "$inbox"
+  point_torch_at_gang_network "$rank"
   set_up
   wait_for_every_setup
   run
