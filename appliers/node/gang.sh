@@ -41,7 +41,7 @@ gang_join() {
     announce "warning: this node has no perl, python3 or nc, so its rank cannot start and end with the others"
     return
   fi
-  while IFS= read -r address; do gang_addresses+=("$address"); done <<<"$SKYOPS_ADDRESSES"
+  while IFS= read -r address; do gang_addresses+=("$address"); done < <(echo "$SKYOPS_ADDRESSES")
   if [ "$gang_rank" = 0 ]; then
     for ((peer = 1; peer < CFG_NODE_COUNT; peer++)); do gang_peers+=("$peer"); done
   else

@@ -6,8 +6,8 @@
 # a batch that may be the start of a secret is held back for the next.
 
 MASK='***'
-PIPE_BYTES=65536 # what a pipe holds, and so the most that one read can get
-MOST_READS=32    # in one batch
+BUSY_BYTES=32768 # a read that gets this much shows a fast writer
+MOST_READS=40    # in one batch
 # A container runtime shows a line only once it has ended. This ends a progress bar's line, and skyops takes it out
 # again; see appliers/kubernetes/pod_logs.py. A terminal does not show it.
 SOFT_LINE_END=$'\e_skyops\e\\\n'
@@ -69,7 +69,35 @@ count_bytes_to_hold() {
 
 # append_one_read FILE: waits for input, and takes what has arrived.
 append_one_read() {
-  dd bs=$PIPE_BYTES count=1 >>"$1" 2>/dev/null
+  dd bs=1048576 count=1 >>"$1" 2>/dev/null
+}
+
+# append_while_ready FILE: takes more input for as long as none has to be waited for.
+append_while_ready() {
+  local reads
+  for ((reads = 1; reads < MOST_READS; reads++)); do
+    if ! { read -r -t 0 && append_one_read "$1"; }; then break; fi
+  done
+}
+
+# Each read costs a process, and gets at most what the pipe holds. 1031 is Linux's F_SETPIPE_SZ. Only speed depends on it.
+enlarge_pipe() {
+  perl -e 'fcntl(STDIN, 1031, 262144)' 2>/dev/null
+}
+
+# open_batch SCRATCH_FOLDER: sets $batch to an empty file. It will hold secrets in the clear, so it keeps no name on the disk.
+open_batch() {
+  batch=$(mktemp "$1/batch.XXXXXX") || return
+  if [ -d /proc/self/fd ]; then
+    exec 6<"$batch"
+    rm "$batch"
+    batch=/proc/self/fd/6
+  fi
+}
+
+# print_last_line FILE: its end, followed by a dot. No mask has a newline or a NUL byte, so both end a line here.
+print_last_line() {
+  { tail -c $((2 * ${#masks[0]} + 1024)) "$1" && echo .; } | tr '\0' '\n' | tail -n 1
 }
 
 # print_masked FILE BYTES: the first bytes of a file.
@@ -83,33 +111,27 @@ print_masked() {
 
 # filter_output SCRATCH_FOLDER [soft_line_ends]: copies standard input to standard output, until the input ends.
 filter_output() {
-  local batch held='' size reads busy last_line hold window
+  local batch held='' size is_busy was_ever_busy='' last_line hold
   export LC_ALL=C
   trap '' TERM INT USR1 USR2 # the last words of a job that is stopping must still get through
-  window=$((2 * ${#masks[0]} + 1024))
-  batch=$(mktemp "$1/batch.XXXXXX") || batch=/dev/null
-  if [ -d /proc/self/fd ] && [ -f "$batch" ]; then # a batch has secrets in the clear, so it gets no name on the disk
-    exec 6<"$batch"
-    rm "$batch"
-    batch=/proc/self/fd/6
-  fi
+  # On a full disk output is lost, but it is still taken, so that the job goes on.
+  if ! open_batch "$1"; then exec cat >/dev/null; fi
   while :; do
-    if ! append_one_read "$batch"; then # the disk is full. Input is still taken, so that the job is not held up
+    if ! append_one_read "$batch"; then
       : >"$batch"
       held=
       continue
     fi
     size=$(($(wc -c <"$batch")))
     if ((size <= ${#held})); then break; fi
-    busy=$((size >= PIPE_BYTES / 2))
-    if ((busy)); then
-      for ((reads = 1; reads < MOST_READS; reads++)); do
-        if ! { read -r -t 0 && append_one_read "$batch"; }; then break; fi
-      done
+    is_busy=$((size >= BUSY_BYTES))
+    if ((is_busy)); then
+      if [ -z "$was_ever_busy" ]; then enlarge_pipe; fi
+      was_ever_busy=1
+      append_while_ready "$batch"
       size=$(($(wc -c <"$batch")))
     fi
-    # No mask has a newline or a NUL byte, so only what follows the last of those can be the start of one.
-    last_line=$({ tail -c $window "$batch" && echo .; } | tr '\0' '\n' | tail -n 1)
+    last_line=$(print_last_line "$batch")
     last_line=${last_line%.}
     count_bytes_to_hold "$last_line"
     if ((size > hold)); then print_masked "$batch" $((size - hold)); fi
@@ -117,9 +139,8 @@ filter_output() {
     held=${last_line:${#last_line}-hold}
     : >"$batch" # apart from the next write, as ext4 flushes a file that is emptied and written in one go
     printf '%s' "$held" >>"$batch" || held=
-    if ((!busy)); then sleep 0.05; fi # a slow stream then costs few processes
+    if ((!is_busy)); then sleep 0.05; fi # a slow stream then costs few processes
   done
   if [ -n "$held" ]; then print_masked "$batch" ${#held}; fi
-  if [ -f "$batch" ] && [[ $batch != /proc/* ]]; then rm "$batch"; fi
-  cat >/dev/null # if there was no room for a batch at all
+  if [[ $batch != /proc/* ]]; then rm "$batch"; fi
 }

@@ -85,7 +85,7 @@ def test_a_gang_that_loses_a_pod_frees_the_others_by_itself_and_is_recovered(pro
         kube.evict(victim)
     else:
         kube.kubectl("delete", "pod", victim, "--wait=false", *["--force", "--grace-period=0"] * (how == "force"))
-    eventually(lambda: not kube.names("pods"), 90)
+    eventually(lambda: {pod["status"]["phase"] for pod in kube.get("pods")} <= {"Failed"}, 90)
     row = project.reaches("job/a", "SUCCEEDED", reconcile=True)
     assert (row["attempt"], row["restarts"], row["recoveries"]) == (2, 0, 1)
 

@@ -1,0 +1,20 @@
+"""An applier with only the methods of the first release gets stopping, gangs and bounded logs by default."""
+
+import pytest
+
+from skyops import Site
+from skyops.reconciler.contract.driver import Driver
+from skyops.reconciler.contract.training import TrainingContract
+from skyops.specs.model.infra import SizesLogs, StopsRuns
+
+pytestmark = pytest.mark.slow
+
+
+class TestDefaults(TrainingContract):
+    @pytest.fixture
+    def infra(self, tmp_path):
+        (tmp_path / "zones").mkdir()
+        driver = Driver(Site("zoned", {"folder": str(tmp_path / "zones")}, None))
+        assert not isinstance(driver.applier, StopsRuns | SizesLogs)
+        yield driver
+        driver.clean()

@@ -1,0 +1,75 @@
+"""What is particular to pods about stopping, gangs and logs. The contract suite has the rest."""
+
+import json
+
+import pytest
+
+from skyops import NodeGroup, Resources
+from skyops.appliers.kubernetes import manifests, pod_logs
+from skyops.appliers.kubernetes.nodes import Shape
+from tests.rigs.project import eventually
+
+AT = b"[skyops] 2026-01-02T03:04:05Z "
+
+
+@pytest.mark.parametrize(
+    ("field", "pods_own", "pod_gets", "script_gets"),
+    [(None, None, 50, None), (None, 120, 120, "120"), (300, 120, 320, None), (0, 120, 120, None)],
+)
+def test_a_pod_outlasts_the_grace_period_of_its_scripts(field, pods_own, pod_gets, script_gets):
+    pod_config = {"spec": {"terminationGracePeriodSeconds": pods_own} if pods_own else {}}
+    group = NodeGroup(None, 1, Resources(), config={"kubernetes": {"pod_config": pod_config}}, grace_period=field)
+    spec = manifests.pod_template("a", {}, group, Shape(1, 1), "", {}, {})["spec"]
+    env = {each["name"]: each.get("value") for each in spec["containers"][0]["env"]}
+    assert (spec["terminationGracePeriodSeconds"], env.get("SKYOPS_GRACE_PERIOD")) == (pod_gets, script_gets)
+
+
+@pytest.mark.parametrize(
+    ("log", "setup", "run", "has_result"),
+    [
+        (b"", b"", b"", False),
+        (b"@pod started\n@setup started\none@run started\n\r5%\x1b_skyops\x1b\\\n\r9%", b"one", b"\r5%\r9%", False),
+        (b"@rank 0 of 1 started\n@run started\nboom\n@exited 1\n", b"", b"boom\n", True),
+        (b"ne 9\n@exited 0\n", b"", pod_logs.ROTATED + b"ne 9\n", True),
+        (b"ne 9\n@run started\nran\n", pod_logs.ROTATED + b"ne 9\n", b"ran\n", False),
+    ],
+)
+def test_a_pods_log_is_split_into_streams(log, setup, run, has_result):
+    split = pod_logs.split(log.replace(b"@", AT))
+    assert (split.streams["setup"], split.streams["run"], split.has_result) == (setup, run, has_result)
+
+
+@pytest.mark.slow
+def test_a_handler_gets_the_pods_own_grace_period_which_may_be_over_the_default(project, kube):
+    run = "trap 'sleep 33; echo saved; exit' TERM; echo training; sleep 600 & wait"
+    config = {"kubernetes": {"pod_config": {"spec": {"terminationGracePeriodSeconds": 120}}}}
+    project.write("jobs/a.yaml", json.dumps({"run": run, "config": config}))
+    project.apply()
+    eventually(lambda: "training" in project.run("logs", "a").out)
+    project.run("cancel", "a")
+    assert (project.run("logs", "a").out, kube.everything()) == ("training\nsaved\n", [])
+
+
+@pytest.mark.slow
+def test_ranks_reach_each_other_by_hostname_also_in_pods_with_a_terminal(project, kube):
+    run = "ping -c 1 ${HOSTNAME%-*}-$((1 - SKYPILOT_NODE_RANK)) 2>&1 | grep -o '(10.244' | head -n 1; echo $ADDED"
+    config = {"kubernetes": {"pod_config": {"spec": {"containers": [{"tty": True}]}}}}
+    spec = {"num_nodes": 2, "setup": "echo export ADDED=yes >~/.bashrc", "run": run, "config": config}
+    project.write("jobs/a.yaml", json.dumps(spec))
+    project.apply("--wait")
+    assert project.run("logs", "a", "--rank", "1").out.split() == ["[rank", "1]", "(10.244", "[rank", "1]", "yes"]
+
+
+@pytest.mark.slow
+def test_the_log_that_a_failed_rollout_points_to_has_the_output_and_replicas_have_ids(project, kube):
+    service = "service: {replicas: 1}\nresources: {ports: 8080}\nrun: "
+    project.write(
+        "services/web.yaml", service + "echo id $SKYPILOT_SERVE_REPLICA_ID | tee index.html; httpd -f -p 8080"
+    )
+    project.apply()
+    assert int(project.run("logs", "web").out.removeprefix("id ")) > 1
+    assert "not found" not in project.run("logs", "web", "--provision").out
+    for attempt in (2, 3):
+        project.write("services/web.yaml", f"{service}echo boom {attempt}; exit 1")
+        assert f"--attempt {attempt}" in project.apply(code=1).err
+        assert project.run("logs", "web", "--attempt", attempt).out == f"boom {attempt}\n"
