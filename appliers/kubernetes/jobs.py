@@ -182,4 +182,4 @@ def stop_rank(api: Api, pod: Object) -> float:
     """The rank ends as aborted. Kubernetes would replace an interrupted pod, or delete its peers with their logs."""
     shell = PodShell(api, marks.name(pod))
     shell.run(f": >{HOME}/stop")
-    return runs.stop(shell, f"{HOME}/run", signal="USR2")
+    return runs.abort(shell, f"{HOME}/run")

@@ -4,11 +4,13 @@
 # Each rank publishes one line, "GANG_ID RANK COUNTER WORD...". Rank 0 reads the lines of all others, and they read
 # that of rank 0. Nothing is ever written to a peer, so nobody on the network can start or end a job.
 #
-#   ready     this rank's setup has succeeded      go         every rank is ready
-#   done      this rank's run has succeeded        finished   every rank is done
-#                                                  failed     some rank has failed, or was interrupted
-#                                                  interrupted   the latter; it is said before `failed`
-# A rank repeats the words on the right once it has read them, which tells the peer that it may leave.
+#   ready         this rank's setup has succeeded
+#   done          this rank's run has succeeded
+#   go            every rank is ready
+#   finished      every rank is done
+#   failed        some rank has failed, or was interrupted
+#   interrupted   some rank was interrupted
+# A rank repeats the last four words once it has read them, which tells the peer that it may leave.
 #
 # A line is read from the peer's file if this node can see it, and otherwise from the peer's TCP port.
 #
@@ -64,7 +66,7 @@ gang_serve() {
 
 # The line has a fixed length and is overwritten in place, which a full disk allows.
 gang_publish() {
-  printf '%s %s %09d%-40s\n' "$CFG_GANG_ID" "$gang_rank" $((++gang_counter)) "$gang_words" 1<>"$gang_file"
+  printf '%s %s %09d%-48s\n' "$CFG_GANG_ID" "$gang_rank" $((++gang_counter)) "$gang_words" 1<>"$gang_file"
 }
 
 # gang_tell WORD

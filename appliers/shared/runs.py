@@ -80,9 +80,14 @@ def halt(shell: Shell, variable: str, seats: Sequence[Seat]) -> None:
     _control(shell, "halt", [variable, *(word for seat in seats for word in (seat.folder, seat.token))])
 
 
-def stop(shell: Shell, folder: str, *, signal: str = "TERM") -> float:
+def stop(shell: Shell, folder: str) -> float:
     """Tell one rank to stop, and leave its records and logs. Returns the seconds that it may still take."""
-    return float(_control(shell, "stop_rank", [folder, signal]))
+    return float(_control(shell, "stop_rank", [folder]))
+
+
+def abort(shell: Shell, folder: str) -> float:
+    """Like `stop`, but the rank ends as aborted. It never lingers, so it suits a node that ends with its rank."""
+    return float(_control(shell, "request_stop", [folder, "USR2"]))
 
 
 def stop_by_mark(shell: Shell, mark: Mark) -> float:

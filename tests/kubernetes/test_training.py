@@ -67,9 +67,33 @@ def test_the_log_that_a_failed_rollout_points_to_has_the_output_and_replicas_hav
         "services/web.yaml", service + "echo id $SKYPILOT_SERVE_REPLICA_ID | tee index.html; httpd -f -p 8080"
     )
     project.apply()
-    assert int(project.run("logs", "web").out.removeprefix("id ")) > 1
+    assert int(project.run("logs", "web").out.split()[-1]) > 1
     assert "not found" not in project.run("logs", "web", "--provision").out
     for attempt in (2, 3):
         project.write("services/web.yaml", f"{service}echo boom {attempt}; exit 1")
         assert f"--attempt {attempt}" in project.apply(code=1).err
-        assert project.run("logs", "web", "--attempt", attempt).out == f"boom {attempt}\n"
+        assert project.run("logs", "web", "--attempt", attempt).out == f"[rank 0] boom {attempt}\n"
+
+
+@pytest.mark.slow
+def test_work_of_the_release_is_read_finished_stopped_and_deleted(project, release, kube):
+    for name in ("edited", "gone"):
+        project.write(f"src/{name}", "git")
+    project.write("clusters/dev.yaml", "workdir: src\nsetup: echo up")
+    project.write("jobs/guest.yaml", "cluster: dev\nrun: echo mine | tee edited; until [ -e go ]; do sleep 1; done")
+    project.write("jobs/gang.yaml", "num_nodes: 2\nrun: trap 'echo saved; exit' TERM; echo up; sleep 600 & wait")
+    release.run(project, "apply", "--yes")
+    eventually(lambda: "mine" in release.run(project, "logs", "guest").out)
+    eventually(lambda: project.run("logs", "gang").out.count("up") == 2)
+    assert (project.actions(), project.run("drift").out) == ({}, "No drift.\n")
+
+    project.run("cancel", "gang")
+    assert project.run("logs", "gang").out.count("saved") == 2
+    assert project.process("exec", "dev", "--", ": >go").code == 0
+    project.reaches("guest", "SUCCEEDED", reconcile=True)
+    project.remove("src/gone")
+    project.write("src/added", "git")
+    project.apply()
+    assert project.process("exec", "dev", "--", "grep . *").out == "added:git\nedited:mine\n"
+    project.run("destroy", "--yes")
+    assert kube.everything() == []

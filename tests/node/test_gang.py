@@ -1,5 +1,6 @@
 """gang.sh and status_server.sh: the decisions as tables, and whole gangs that can reach each other only by TCP."""
 
+import dataclasses
 import os
 import shutil
 import socket
@@ -119,6 +120,7 @@ def test_three_ranks_start_and_end_together_over_tcp(node_shell, tmp_path, last_
     folders = [f"{tmp_path}/home/{rank}" for rank in range(3)]
     for rank, folder in enumerate(folders):
         seat = runs.Seat(rank, folder, f"{tmp_path.name}.{rank}", ["127.0.0.1", "127.0.0.2", "127.0.0.3"], owned=False)
+        seat = dataclasses.replace(seat, peer_folders=["/on/another/disk"] * 3)
         runs.start(node_shell, Run(mark, task, NodeGroup(mark, 3, task.resources)), seat, Launch(bytes))
     eventually(lambda: not any(rank.active for _, rank in runs.probe(node_shell, folders)))
     assert [(rank.progress, rank.code) for _, rank in runs.probe(node_shell, folders)] == results
