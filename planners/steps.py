@@ -182,6 +182,8 @@ class _Decider(Wholes):
         for found in filter(None, (objects.main, objects.payload)):
             assert found.mark
             mark = replace(found.mark, address=wanted.address, owner=wanted.owner, lineage=wanted.lineage)
+            if mark.address != found.mark.address:  # only then, because a plugin's marks may not store it
+                mark = replace(mark, first_address=wanted.first_address)
             if record.launched and not (record.foreign or record.broken):  # something that it uses may have moved
                 mark = replace(mark, spec=wanted.spec)
             if record.pending == "forget" or mark != found.mark:

@@ -10,7 +10,7 @@ from skyops.reconciler.state.archive import Archive
 from skyops.specs.bundle import Bundles
 from skyops.specs.model.errors import ProviderError, SkyopsError, error
 from skyops.specs.model.plan import FileChanges, Plan
-from skyops.specs.model.spec import WORKDIR, Cluster, Task, is_under
+from skyops.specs.model.spec import WORKDIR, Cluster, Task, has_payload, is_under
 from skyops.specs.model.state import State
 
 
@@ -20,7 +20,8 @@ def with_file_changes(plan: Plan, state: State, archive: Archive, bundles: Bundl
     for change in plan.changes:
         if change.action == "update" and isinstance(change.spec, Cluster):
             old, new = state.records[change.moved_from or change.address].task, change.spec.tasks[0]
-            if destinations := _affected_destinations(old, new):
+            # A cluster that is left with nothing to run or deliver keeps its last files.
+            if has_payload(new) and (destinations := _affected_destinations(old, new)):
                 change = replace(change, files=_compare(old, new, destinations, reader, in_review=bool(plan.base)))
         changes.append(change)
     return replace(plan, changes=tuple(changes))

@@ -135,7 +135,7 @@ def _claim_for(gang: Gang, task: Task | None) -> Claim:
     """A replica also claims its port."""
     if not (task and task.service and gang.mark):
         return Claim(gang.name, Share())
-    service = digest([gang.mark.lineage, whole_of(gang.mark.address)])[:12]
+    service = digest([gang.mark.lineage, whole_of(gang.mark.first_address or gang.mark.address)])[:12]
     return Claim(gang.name, Share(), port=task.service.ports, service=service, version=digest(task)[:12])
 
 

@@ -122,7 +122,7 @@ def _gang_settings(run: Run, seat: Seat) -> dict[str, Setting]:
 
 def _environment_settings(run: Run, seat: Seat) -> dict[str, Setting]:
     gpus = len(run.gpus) or math.ceil(seat.gpus)
-    cluster_name = run.task.cluster or short_name(run.mark.address)
+    cluster_name = run.task.cluster or short_name(run.mark.first_address or run.mark.address)
     cluster = {"cluster_name": cluster_name, "cloud": seat.cloud, "region": seat.region, "zone": seat.zone}
     envs = {"PYTHONUNBUFFERED": "1", **run.envs, "SKYPILOT_CLUSTER_INFO": json.dumps(cluster)}
     return {

@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 
+from msgspec.structs import replace
+
 from skyops.appliers.shared import identity
 from skyops.appliers.vm.cloud import Edits, Notes
 from skyops.specs.model.errors import Fatal
@@ -13,6 +15,8 @@ def notes_of(mark: Mark) -> dict[str, str]:
     """In several notes, as names can be too long for one."""
     rest = (mark.lineage, mark.uid, mark.spec, mark.stage, mark.attempt, mark.number, mark.submitted)
     names = {"project": mark.owner.project, "environment": mark.owner.environment, "address": mark.address}
+    if mark.first_address:
+        names["first"] = mark.first_address
     return names | {"owner": identity.owner_key(mark.owner), "mark": " ".join(map(str, rest))}
 
 
@@ -26,9 +30,10 @@ def mark_in(notes: Notes, where: str) -> Mark | None:
     try:
         lineage, uid, spec, stage, attempt, number, submitted = notes["mark"].split(" ")
         owner = Owner(notes["project"], notes["environment"])
-        return Mark(
+        mark = Mark(
             owner, lineage, uid, notes["address"], spec, int(stage), int(attempt), int(number), float(submitted)
         )
+        return replace(mark, first_address=notes.get("first"))
     except (KeyError, ValueError):
         fix = "Restore its skyops tags, or remove the one for `owner`."
         raise Fatal(f"the mark of {where} is damaged, or from a newer skyops. {fix}") from None

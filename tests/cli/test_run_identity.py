@@ -132,3 +132,20 @@ def test_a_run_that_the_first_release_moved_keeps_the_id_that_it_was_last_given(
     move(project, "job/b", "job/c")
     project.run("retry", "job/c", "--wait", code=1)
     assert project.lines("seen") == project.lines("seen")[:1] * 3
+
+
+def test_an_attempt_that_began_before_a_move_keeps_its_id_after_state_is_lost(project):
+    project.write("jobs/a.yaml", f"run: {REPORT}; sleep 600\n---\nrun: 'true'")
+    project.apply()
+    (report,) = reports(project, 1)
+    move(project, "job/a", "job/b")
+    lose_and_recover_state(project)
+    assert project.status("job/b")["task_id"] == report.split()[0]
+
+
+def test_a_job_that_is_moved_keeps_its_cluster_name(project):
+    project.write("jobs/a.yaml", "run: echo $SKYPILOT_CLUSTER_INFO >> @/seen; false")
+    project.apply("--wait", code=1)
+    move(project, "job/a", "job/b")
+    project.run("retry", "job/b", "--wait", code=1)
+    assert [json.loads(line)["cluster_name"] for line in project.lines("seen")] == ["a", "a"]
