@@ -3,7 +3,7 @@
 runs/GANG/RUN.RANK.PROGRESS.CODE.TIME   a rank has got that far; RANK is `any` if no run ever arrived
 runs/GANG/RUN.guest.ABOUT               a job on a cluster: its mark, and where it was started
 runs/GANG/RUN.whole                     all of that job's ranks were started
-runs/GANG/failed                        a rank of the gang's own run has failed, so the others give up
+runs/GANG/failed                        a rank of the gang's own run has failed or was lost, so the others give up
 logs/GANG/RUN/RANK.STREAM.OFFSET        a piece of a log
 """
 

@@ -55,6 +55,14 @@ def test_a_failed_rank_ends_its_peers_with_no_skyops_running(project, cloud):
     assert (project.status("job/a")["status"], project.status("job/a")["exit_code"]) == ("FAILED", 7)
 
 
+def test_a_rank_whose_supervisor_is_killed_ends_its_peers_through_the_bucket(project, site_of):
+    aws = site_of("aws", boots=True)
+    victim, _ = unwatched(project, aws, "num_nodes: 2")
+    eventually(lambda: victim.run("test -e /var/lib/skyops/runs/*/running", check=False).returncode == 0)
+    victim.run("cat /var/lib/skyops/runs/*/start | { read -r pid _; kill -KILL $pid; }")
+    off(aws)
+
+
 @pytest.mark.parametrize(("strategy", "region"), [("EAGER_NEXT_REGION", 1), ("FAILOVER", 0)])
 def test_a_preempted_job_recovers_by_its_strategy_under_its_task_id(project, cloud, strategy, region):
     cloud.configure(project, regions=list(cloud.REGIONS))
@@ -219,18 +227,15 @@ def test_a_job_that_fills_the_disk_fails_with_its_own_code(project, site_of):
 
 def test_a_busy_worker_outlasts_its_idle_head_and_destroy_needs_no_ssh(project, site_of):
     gcp = site_of("gcp", boots=True)
-    project.write("clusters/dev.yaml", "num_nodes: 2\nresources: {autostop: 1h}\nsetup: 'true'")
-    project.write("jobs/a.yaml", "cluster: dev\nnum_nodes: 2\nrun: sleep $((SKYPILOT_NODE_RANK * 600))")
+    script = "echo started; sleep $((SKYPILOT_NODE_RANK * 600))"  # a job's rank 0 would last as long as its peer
+    project.write("clusters/dev.yaml", f"num_nodes: 2\nresources: {{autostop: 1h}}\nrun: {script}")
     project.apply()
     head, worker = guests(gcp)
+    eventually(lambda: project.run("logs", "dev").out.count("started") == 2)
     head.run("echo 1 stop jobs >/run/skyops/activity/autostop")
     eventually(lambda: project.status("dev")["status"] == "STOPPED")
     project.run("reconcile")
-    assert (project.status("job/a")["status"], project.status("job/a")["attempt"], worker.running) == (
-        "RUNNING",
-        1,
-        True,
-    )
+    assert (head.running, worker.running) == (False, True)
     gcp.configure(project, ssh={"proxy_command": "false"})
     project.run("destroy", "-y")
     assert gcp.leftovers() == []
