@@ -65,14 +65,14 @@ def compare_tail(project, title):
 def read_log(folder, title, script, settings="", *, running=False):
     project = Project(folder / "repo", folder)
     project.configure(settings)
-    project.write("jobs/a.yaml", f"run: |\n  {script}; touch @/printed; until [ -e @/go ]; do sleep 1; done")
+    project.write("jobs/a.yaml", f"run: |\n  {script}; touch @/printed; while [ -e @/printed ]; do sleep 1; done")
     project.publish()
     project.apply()
     try:
         eventually((folder / "printed").exists, seconds=300)
         met = compare_tail(project, f"{title}, running") if running else True
     finally:
-        project.touch("go")
+        (folder / "printed").unlink(missing_ok=True)
     print(f"{title}, storing it: {measure(project, 'apply', '--yes', '--wait')}")
     met = compare_tail(project, f"{title}, stored") and met
     print(f"{title}, all of it: {measure(project, 'logs', 'a')}; as JSON {measure(project, 'logs', 'a', '--json')}")
