@@ -151,13 +151,13 @@ class _Decider(Wholes):
             if not is_active(run) or run.phase is Phase.DELETING:
                 continue
             stop = record.stopping.get(run.id)
-            if stop is None:
+            if stop is None or self.moment.now < stop.since:  # a clock that is ahead set it, so the node is asked again
                 # A stop that was tried in this pass and left no deadline has failed, or found nothing to wait for.
                 waiting |= self.take(Step(record.address, "stop", self.with_abandoned(run)))
             elif self.moment.now < stop.deadline:
                 waiting = True
                 self.wave.stopping.add(record.address)
-                age = abs(self.moment.now - stop.since)  # another machine's clock may have set `since`
+                age = self.moment.now - stop.since
                 self.delete_is_near |= age < _PROMPT_STOP
                 if age < _RECENT_STOP:
                     self.wave.stopping_soon.add(record.address)

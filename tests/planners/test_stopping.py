@@ -68,6 +68,7 @@ PROGRESS = {  # the stored stop, the run, and then the calls and whether it is w
     "one rank is left": (JUST_NOW, run(ranks=(INTERRUPTED, RUNNING)), [], True, True),
     "it has ended": (JUST_NOW, run(ranks=(INTERRUPTED,)), ["delete run-a"], False, False),
     "it hangs": (OVERDUE, run(), ["delete run-a"], False, False),
+    "a clock that is ahead set the deadline": (Stop(NOW + 3600, NOW + 3660), run(), ["stop run-a"], False, False),
     "it ended before any signal": (None, run(ranks=(SUCCEEDED,)), ["delete run-a"], False, False),
     "it never started": (None, run(ranks=(Rank(Progress.NONE),)), ["delete run-a"], False, False),
     "its delete has begun": (None, run(phase=Phase.DELETING), ["delete run-a"], False, False),
