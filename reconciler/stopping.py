@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-from skyops.appliers.node.scripts import standalone_script
 from skyops.appliers.shared import runs
 from skyops.specs.model.infra import Applier, Observed, Shell, StopsRuns
 
@@ -21,9 +20,9 @@ def abort_run(applier: Applier, run: Observed) -> bool:
 
     Returns False if no rank could be found that way, as in a run that an earlier release started.
     """
-    assert run.mark
-    script = standalone_script("node/abort.sh", run_argument=runs.run_argument(run.mark))
-    return _on_active_ranks(applier, run, lambda shell: float(shell.run(script))) > 0
+    mark = run.mark
+    assert mark
+    return _on_active_ranks(applier, run, lambda shell: runs.stop_by_mark(shell, mark, as_aborted=True)) > 0
 
 
 def _on_active_ranks(applier: Applier, run: Observed, signal: Callable[[Shell], float]) -> float:

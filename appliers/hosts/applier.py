@@ -11,11 +11,11 @@ from skyops.appliers.hosts.host import Host
 from skyops.appliers.hosts.nodes import folder_of, refuse_beyond_home, remove_gang, shell_of
 from skyops.appliers.hosts.objects import Gang, Kind, Stored, StoredVolume, join_gangs
 from skyops.appliers.hosts.observing import observed, run_as_observed
-from skyops.appliers.hosts.parallel import in_parallel
 from skyops.appliers.hosts.pool import Pool
 from skyops.appliers.hosts.remote_host import RemoteHost
 from skyops.appliers.hosts.remote_pool import RemotePool
 from skyops.appliers.shared import runs
+from skyops.appliers.shared.parallel import in_parallel
 from skyops.specs.model.errors import Fatal, NoCapacity, Transient, did_you_mean
 from skyops.specs.model.infra import (
     STREAMS,

@@ -7,9 +7,9 @@ from msgspec.structs import replace
 from skyops.appliers.hosts.host import Host
 from skyops.appliers.hosts.nodes import STARTS_AT_ONCE, folder_of, prepare_homes, seat_of, shell_of
 from skyops.appliers.hosts.objects import Gang, Node, by_host, new_name
-from skyops.appliers.hosts.parallel import in_parallel
 from skyops.appliers.hosts.pool import Pool
 from skyops.appliers.shared import runs
+from skyops.appliers.shared.parallel import in_parallel
 from skyops.specs.model.errors import Fatal
 from skyops.specs.model.infra import Launch, NodeGroup, Observed, Run
 

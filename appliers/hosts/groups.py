@@ -18,9 +18,9 @@ from skyops.appliers.hosts.nodes import (
     shared_folder,
 )
 from skyops.appliers.hosts.objects import Gang, Node, by_host, new_name
-from skyops.appliers.hosts.parallel import in_parallel
 from skyops.appliers.hosts.pool import Pool
 from skyops.appliers.shared import runs
+from skyops.appliers.shared.parallel import in_parallel
 from skyops.specs.model.errors import Fatal, NoCapacity
 from skyops.specs.model.fields import plain
 from skyops.specs.model.infra import NodeGroup

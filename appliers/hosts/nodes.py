@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from skyops.appliers.hosts.host import Command, Host
 from skyops.appliers.hosts.objects import Gang, Node, by_host
-from skyops.appliers.hosts.parallel import in_parallel
+from skyops.appliers.shared.parallel import in_parallel
 from skyops.appliers.shared.runs import Seat
 from skyops.specs.model.errors import NoCapacity, Transient
 from skyops.specs.model.infra import Attachment, Need, Shell

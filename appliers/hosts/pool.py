@@ -6,8 +6,8 @@ from contextlib import AbstractContextManager, nullcontext
 
 from skyops.appliers.hosts.host import Host
 from skyops.appliers.hosts.objects import Gang, Kind, Stored, StoredVolume, join_gangs
-from skyops.appliers.hosts.parallel import in_parallel
 from skyops.appliers.shared import identity
+from skyops.appliers.shared.parallel import in_parallel
 from skyops.specs.model.infra import Mark, Need, NodeGroup, Observed, Offer, Stock
 from skyops.specs.model.spec import Task, Volume
 

@@ -8,11 +8,11 @@ from msgspec.structs import replace
 
 from skyops.appliers.hosts.host import Host
 from skyops.appliers.hosts.objects import Gang, Node
-from skyops.appliers.hosts.parallel import in_parallel
 from skyops.appliers.hosts.pool import Pool
 from skyops.appliers.hosts.remote_format import Claim, Listing
 from skyops.appliers.hosts.remote_host import RemoteHost
 from skyops.appliers.shared.machine import Share, reserves_capacity
+from skyops.appliers.shared.parallel import in_parallel
 from skyops.specs.model.errors import Fatal, NoCapacity, ProviderError, Transient
 from skyops.specs.model.infra import Need, NodeGroup, Offer, Stock
 from skyops.specs.model.resources import Resources

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 from msgspec.structs import replace
@@ -14,7 +14,6 @@ from skyops.appliers.kubernetes.guests import Guests
 from skyops.appliers.kubernetes.nodes import Nodes, Shape
 from skyops.appliers.kubernetes.shell import PodShell
 from skyops.appliers.shared import identity, runs
-from skyops.appliers.shared.ranks import stop_all
 from skyops.specs.model.errors import Fatal, NoCapacity, ProviderError, Transient, did_you_mean
 from skyops.specs.model.infra import (
     STREAMS,
@@ -226,7 +225,7 @@ class KubernetesApplier:
         gang = self._gang(run)
         if gang.anchor:
             return Guests(Gang.of(gang.api, _host(gang))).stop(gang.anchor)
-        return stop_all([partial(jobs.stop_rank, gang.api, pod) for pod in gang.pods if is_up(pod)])
+        return jobs.stop(gang)
 
     def log(self, run: Observed, rank: int, stream: Stream, offset: int) -> bytes:
         if (streams := self._known_streams(run, rank)) is None:

@@ -4,7 +4,6 @@ import base64
 import io
 import tarfile
 from contextlib import suppress
-from functools import partial
 
 from skyops.appliers.kubernetes import marks
 from skyops.appliers.kubernetes.api import Object
@@ -13,9 +12,11 @@ from skyops.appliers.kubernetes.gang import Gang, is_over, is_up, state
 from skyops.appliers.kubernetes.manifests import CONTAINER, HOME
 from skyops.appliers.kubernetes.shell import PodShell
 from skyops.appliers.shared import runs
-from skyops.appliers.shared.ranks import in_parallel, stop_all
-from skyops.specs.model.errors import Transient
+from skyops.appliers.shared.parallel import in_parallel
+from skyops.specs.model.errors import ProviderError, Transient
 from skyops.specs.model.infra import STREAMS, Launch, Observed, Phase, Progress, Rank, Run, Stream
+
+_MOST_UPLOADS = 16  # at once; each holds a copy of the run's files
 
 
 class Guests:
@@ -41,7 +42,8 @@ class Guests:
             anchor = api.create("configmaps", {"apiVersion": "v1", "kind": "ConfigMap", "metadata": meta})
             if not (anchor := anchor or api.get("configmaps", name)):
                 raise Transient(f"the ConfigMap {name} was deleted meanwhile")
-        in_parallel([partial(runs.start, shell, run, seat, launch) for shell, seat in self._reachable_ranks(anchor)])
+        seats = self._reachable_seats(anchor)
+        in_parallel(lambda pod: runs.start(PodShell(api, pod), run, seats[pod], launch), seats, most=_MOST_UPLOADS)
         return marks.note(api, "configmaps", anchor, whole=True)
 
     def observed(self, anchor: Object) -> Observed:
@@ -80,22 +82,34 @@ class Guests:
         return logs
 
     def stop(self, anchor: Object) -> float:
-        return stop_all([partial(runs.stop, shell, seat.folder) for shell, seat in self._reachable_ranks(anchor)])
+        seats = self._reachable_seats(anchor)
+
+        def stop_rank(pod: str) -> float:
+            try:
+                return runs.stop(PodShell(self._api, pod), seats[pod].folder)
+            except ProviderError:  # the delete that follows tries again
+                return 0
+
+        return max(in_parallel(stop_rank, seats), default=0)
 
     def delete(self, anchor: Object) -> None:
-        def remove(shell: PodShell, seat: runs.Seat) -> None:
+        seats = self._reachable_seats(anchor)
+
+        def remove_rank(pod: str) -> None:
+            shell, seat = PodShell(self._api, pod), seats[pod]
             runs.halt(shell, "SKYOPS_RUN", [seat])
             shell.run(f"chmod -R u+rwX {seat.folder} 2>/dev/null; rm -rf {seat.folder}")
 
-        in_parallel([partial(remove, shell, seat) for shell, seat in self._reachable_ranks(anchor)])
+        in_parallel(remove_rank, seats)
         self._api.delete("configmaps", anchor)
 
-    def _reachable_ranks(self, anchor: Object) -> list[tuple[PodShell, runs.Seat]]:
-        ranks = []
+    def _reachable_seats(self, anchor: Object) -> dict[str, runs.Seat]:
+        """By the name of each rank's pod, if that is running."""
+        seats = {}
         for rank in range(len(marks.notes(anchor).get("pods", ()))):
             if (pod := self._pod(anchor, rank)) and is_up(pod):
-                ranks.append((PodShell(self._api, marks.name(pod)), self._seat(anchor, rank)))
-        return ranks
+                seats[marks.name(pod)] = self._seat(anchor, rank)
+        return seats
 
     def _pod(self, anchor: Object, rank: int) -> Object | None:
         uid = marks.notes(anchor)["pods"][rank]

@@ -4,6 +4,7 @@
 #
 # Settings, besides those of pod.sh:
 #   CFG_NODE_COUNT
+#   CFG_RUN_ARGUMENT                      by which skyops can find the supervisor
 #   CFG_PEER_PATIENCE                     seconds to wait for the other ranks to get a node
 #   CFG_FILES_ARE_SENT                    skyops sends the payload to the pod, as it is too large for Secrets
 #   CFG_IS_REPLICA                        the pod belongs to a Deployment
@@ -118,7 +119,7 @@ unpack_payload() {
 
 run_supervisor() {
   set -m
-  bash $folder/in/supervisor.sh "$CFG_NAME.$SKYOPS_RANK" &
+  bash $folder/in/supervisor.sh "$CFG_NAME.$SKYOPS_RANK" "$CFG_RUN_ARGUMENT" &
   supervisor_pid=$!
   set +m
   while kill -0 $supervisor_pid 2>/dev/null; do wait $supervisor_pid; done

@@ -19,7 +19,8 @@ from skyops.appliers.kubernetes.manifests import CONTAINER, FAILED, HOME
 from skyops.appliers.kubernetes.nodes import Shape
 from skyops.appliers.kubernetes.shell import PodShell
 from skyops.appliers.shared import runs
-from skyops.specs.model.errors import Transient
+from skyops.appliers.shared.parallel import in_parallel
+from skyops.specs.model.errors import ProviderError, Transient
 from skyops.specs.model.infra import Launch, NodeGroup, Observed, Phase, Progress, Rank, Run
 
 SECRET_BYTES = 900 << 10
@@ -86,6 +87,7 @@ def _job(name: str, run: Run, group: NodeGroup, shape: Shape, parts: int, settin
         name,
         group,
         node_count=group.count,
+        run_argument=runs.run_argument(run.mark),
         peer_patience=max(run.task.failover_after or 0, 600) + 60,
         files_are_sent=not parts,
         is_replica=False,
@@ -178,8 +180,15 @@ def _probed(pod: Object) -> bool:
     return f"{HOME}/run/running" in str(pod["spec"]["containers"][0].get("readinessProbe"))
 
 
-def stop_rank(api: Api, pod: Object) -> float:
-    """The rank ends as aborted. Kubernetes would replace an interrupted pod, or delete its peers with their logs."""
-    shell = PodShell(api, marks.name(pod))
-    shell.run(f": >{HOME}/stop")
-    return runs.abort(shell, f"{HOME}/run")
+def stop(gang: Gang) -> float:
+    """The ranks end as aborted. Kubernetes would replace an interrupted pod, or delete its peers with their logs."""
+
+    def stop_rank(pod: Object) -> float:
+        shell = PodShell(gang.api, marks.name(pod))
+        try:
+            shell.run(f": >{HOME}/stop")
+            return runs.abort(shell, f"{HOME}/run")
+        except ProviderError:  # Kubernetes signals it when the Job is deleted
+            return 0
+
+    return max(in_parallel(stop_rank, filter(is_up, gang.pods)), default=0)

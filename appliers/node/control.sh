@@ -80,16 +80,16 @@ request_stop() {
   echo $((deadline > now ? deadline - now : 0))
 }
 
-# stop_rank FOLDER [SIGNAL]: like request_stop. Most ranks end at once, and a short wait then saves skyops a second look.
+# stop_rank FOLDER: like request_stop. Most ranks end at once, and a short wait then saves skyops a second look.
 stop_rank() {
-  request_stop "$@"
+  request_stop "$1"
   for _ in {1..15}; do
     recorded_process_lives "$1/start" || break
     sleep 0.05
   done
 }
 
-# stop_ranks_with_argument WORD: stop_rank for each supervisor that has this argument, for a caller that knows no folder.
+# stop_ranks_with_argument WORD SIGNAL: request_stop for each supervisor that has this argument, for a caller that knows no folder.
 # A supervisor's first argument is its script, FOLDER/in.XXXXXX/supervisor.sh.
 stop_ranks_with_argument() {
   local file script
@@ -97,7 +97,7 @@ stop_ranks_with_argument() {
   # shellcheck disable=SC2013 # these paths are single words
   for file in $(grep -lsF -- "$1" /proc/[0-9]*/cmdline); do
     if { read -r -d '' _ && IFS= read -r -d '' script; } 2>/dev/null <"$file" && [[ $script == */supervisor.sh ]]; then
-      request_stop "${script%/*/*}"
+      request_stop "${script%/*/*}" "$2"
     fi
   done
 }

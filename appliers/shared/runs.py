@@ -90,9 +90,10 @@ def abort(shell: Shell, folder: str) -> float:
     return float(_control(shell, "request_stop", [folder, "USR2"]))
 
 
-def stop_by_mark(shell: Shell, mark: Mark) -> float:
-    """Like `stop`, for every rank of the run with this mark on a node. It needs no folder, so it suits any applier."""
-    return max(map(float, _control(shell, "stop_ranks_with_argument", [run_argument(mark)]).split()))
+def stop_by_mark(shell: Shell, mark: Mark, *, as_aborted: bool = False) -> float:
+    """Like `stop` or `abort`, for a run's ranks on one node. It needs no folder, so it suits any applier."""
+    seconds = _control(shell, "stop_ranks_with_argument", [run_argument(mark), "USR2" if as_aborted else "TERM"])
+    return max(map(float, seconds.split()))
 
 
 def run_argument(mark: Mark) -> str:

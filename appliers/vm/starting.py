@@ -2,12 +2,13 @@
 
 import shlex
 import time
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from collections.abc import Callable
+from concurrent.futures import wait
 from dataclasses import dataclass, field
 from typing import TypeVar
 
 from skyops.appliers.shared import identity, runs
+from skyops.appliers.shared.parallel import in_parallel
 from skyops.appliers.vm.cloud import Vm
 from skyops.appliers.vm.gang import Gang
 from skyops.appliers.vm.nodes import HOME, Nodes, NotYet
@@ -33,14 +34,6 @@ def _token(mark: Mark, vm: Vm) -> str:
     return f"{identity.id_of(mark, 'run')}.{vm.rank}"
 
 
-def _on_each(call: Callable[[Vm], None], vms: Sequence[Vm]) -> None:
-    """Calls all VMs in parallel, also if one fails. Then raises the first VM's error."""
-    with ThreadPoolExecutor(_MOST_THREADS) as pool:
-        futures = [pool.submit(call, vm) for vm in vms]
-    for future in futures:
-        future.result()
-
-
 @dataclass
 class Starter:
     nodes: Nodes
@@ -62,7 +55,7 @@ class Starter:
             head = f"echo {running[0].private_address} >{ACTIVITY}/head" if vm.rank and 0 in running else ":"
             self.nodes.on_host(vm, f"{{ {own}; {parents if vm.rank in nodes else ''}{head}; }}")
 
-        _on_each(prepare_vm, list(running.values()))
+        in_parallel(prepare_vm, list(running.values()), most=_MOST_THREADS)
 
     def permit(self, gang: Gang, run: Run) -> None:
         if gang.fence and (buckets := [each.url for each in run.buckets]):
@@ -89,7 +82,7 @@ class Starter:
             )
             runs.start(self.nodes.ssh.shell(vm), run, seat, launch)
 
-        _on_each(start_rank, [vm for vm in vms if vm and vm.state == "running"])
+        in_parallel(start_rank, [vm for vm in vms if vm and vm.state == "running"], most=_MOST_THREADS)
 
     def stop(self, gang: Gang, run: Observed) -> float:
         """See `StopsRuns`. A VM that does not answer is passed over: its shutdown will stop its rank."""
@@ -116,7 +109,7 @@ class Starter:
             runs.halt(shell, "SKYOPS_RUN", [runs.Seat(vm.rank, folder, _token(mark, vm))])
             self.nodes.ssh.shell(vm, on_host=True).run(f"sudo rm -rf --one-file-system {folder}")
 
-        _on_each(end_rank, [vm for vm in gang.present if vm.state == "running"])
+        in_parallel(end_rank, [vm for vm in gang.present if vm.state == "running"], most=_MOST_THREADS)
 
     def ask(self, vm: Vm, question: Callable[[Shell], Answer], *, on_host: bool = False) -> Answer | None:
         """None if the VM cannot be asked. After a failure it is left alone for a while, as each try is slow."""

@@ -219,6 +219,7 @@ class Logs:
                 if rank in behind:
                     continue
                 cursor, size = self._cursor(section, rank, stream), log.sizes.get(stream, 0)
+                yield from cursor.rewind_if_replaced(log)
                 end = size if most is None else min(size, cursor.offset + most)
                 yield from cursor.read_to(log, end)
                 if end <= cursor.offset < size:

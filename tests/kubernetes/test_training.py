@@ -97,3 +97,17 @@ def test_work_of_the_release_is_read_finished_stopped_and_deleted(project, relea
     assert project.process("exec", "dev", "--", "grep . *").out == "added:git\nedited:mine\n"
     project.run("destroy", "--yes")
     assert kube.everything() == []
+
+
+@pytest.mark.slow
+def test_a_follower_goes_on_when_the_kubelet_starts_a_new_log(project, kube):
+    fill = "yes $(printf %0999d 0) | head -n 12000"  # more than the kubelet's 10 MiB
+    project.write(
+        "jobs/a.yaml", f"run: echo first; until [ -e go ]; do sleep 1; done; {fill}; while sleep 1; do date; done"
+    )
+    project.apply()
+    with (shown := project.scratch / "shown").open("w") as file:
+        project.spawn("logs", "-f", "a", stdout=file)
+    eventually(lambda: "first" in shown.read_text())
+    assert project.process("exec", "a", "--", ": >go").code == 0
+    eventually(lambda: "UTC" in shown.read_text().partition("the kubelet has dropped the start of this log")[2])
