@@ -5,7 +5,6 @@ import os
 import subprocess
 import sys
 import sysconfig
-import tempfile
 from pathlib import Path
 
 import pytest
@@ -74,10 +73,8 @@ class Kubernetes:
 
 
 @pytest.fixture
-def local(project, prefix, no_network, monkeypatch, stack):
+def local(project, prefix, no_network, monkeypatch):
     monkeypatch.setenv("PATH", f"{prefix}/bin:{os.environ['PATH']}")
-    # Ray leaves its logs behind. Its sockets lie beside them, and pytest's own folders are too long a path for those.
-    monkeypatch.setenv("RAY_TMPDIR", stack.enter_context(tempfile.TemporaryDirectory()))
     return Local(project)
 
 
