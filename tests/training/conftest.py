@@ -36,11 +36,11 @@ def prefix():
 
 
 @pytest.fixture
-def no_network(monkeypatch):
+def no_network():
     """This thread, and all that it starts, gets a network namespace with only loopback.
 
     Ray learns its own address from the route to a public server, and asks the clouds' metadata servers where it runs.
-    The guard in tests/rigs/site would fail a test for such an attempt, so nodes here do without it.
+    The guard in tests/rigs/site does not reach the processes of a node.
     """
     libc = ctypes.CDLL(None, use_errno=True)
     with Path("/proc/thread-self/ns/net").open() as original:
@@ -49,7 +49,6 @@ def no_network(monkeypatch):
         try:
             subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
             assert subprocess.check_output(["ip", "route"]) == b""
-            monkeypatch.delenv("PYTHONPATH")
             yield
         finally:
             assert libc.setns(original.fileno(), CLONE_NEWNET) == 0
