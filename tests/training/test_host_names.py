@@ -11,7 +11,13 @@ from tests.rigs.project import eventually
 pytestmark = [pytest.mark.training, pytest.mark.slow]
 
 ADDRESSES = ("192.0.2.1", "192.0.2.2")
-SUM = "import torch, torch.distributed as d; d.init_process_group('gloo'); d.all_reduce(x := torch.ones(1)); print(x)"
+SUM = """
+import torch, torch.distributed as dist
+dist.init_process_group("gloo")
+dist.all_reduce(total := torch.ones(1))
+print(total)
+dist.destroy_process_group()  # or gloo's threads can abort the process as it exits
+"""
 LAUNCHES = {
     "c10d": f"--rdzv-backend c10d --rdzv-endpoint {ADDRESSES[0]}:29500",
     "static": f"--node-rank $SKYPILOT_NODE_RANK --master-addr {ADDRESSES[0]}",
