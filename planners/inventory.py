@@ -118,7 +118,9 @@ def _refreshed(record: Record, records: Mapping[str, Record], world: World, now:
 
 
 def _was_aborted_by_skyops(run: Observed) -> bool:
-    """Ranks abort when a peer fails. If none failed, a stop or a `cancel` that state lacks has aborted them."""
+    """Ranks abort when a peer fails. If none failed, a stop did it, or a `cancel` that could not write state."""
+    if run.phase is Phase.UNWORKABLE:  # its ranks never started
+        return False
     results = {rank.progress for rank in run.ranks if (rank.progress, rank.code) != (Progress.EXITED, 0)}
     return results == {Progress.ABORTED}
 

@@ -288,7 +288,8 @@ class Engine:
         if step.found and result.stop_seconds > 0:
             return replace(record, stopping=record.stopping | {step.found.id: Stop(now, now + result.stop_seconds)})
         if failure is None:
-            # What a refused launch leaves held no capacity, and to ask again for its sake would never end.
+            # A delete usually frees capacity, so waiting jobs retry at once. Cleaning up after a refused launch frees
+            # nothing, and a retry would loop.
             tidying = record.refused or step.address in self._resting or (step.found and step.found.kind == "disk")
             if step.verb == "delete" and not tidying:
                 self._resting.clear()

@@ -2,7 +2,7 @@
 # Claims on the CPUs, memory, GPUs and ports of a remote host.
 #
 # A claim is a process with the argument "skyops:claim JSON". Every user can see it, and none outlasts a reboot. A node's
-# supervisor or keeper has that argument too. FOLDER is that of an object, and FOLDER/claim is a process record.
+# supervisor or node agent has that argument too. FOLDER is that of an object, and FOLDER/claim is a process record.
 
 source "${BASH_SOURCE%/*}/../node/processes.sh"
 

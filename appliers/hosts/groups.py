@@ -1,4 +1,4 @@
-"""The lifecycle of a group: the nodes of a cluster, each with a keeper while it is on."""
+"""The lifecycle of a group: the nodes of a cluster, each with a node agent while it is on."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -85,13 +85,13 @@ def _turn_off_nodes(pool: Pool, group: Gang, want: NodeGroup) -> Gang | None:
 
     def turn_off(host: Host) -> None:
         nodes = ending[host]
-        # What runs on a node may outlive its keeper, and go on. A claim does not, so others may have those GPUs now.
+        # What runs on a node may outlive its agent, and go on. A claim does not, so others may have those GPUs now.
         halted = [node for node in nodes if not stays_on or node.rank >= want.count or node.claim]
         commands: list[Command] = halt_commands(group, halted, guests) if halted else []
         commands += release_commands(group, nodes)
         if removes_homes:
             commands.append(["remove_trees", *(home_of(group, node) for node in nodes)])
-        commands.append(["reset_keepers", shared_folder(group, host), *(folder_of(group, node) for node in nodes)])
+        commands.append(["reset_agents", shared_folder(group, host), *(folder_of(group, node) for node in nodes)])
         host.call(*commands)
         if surplus := [node for node in nodes if node.rank >= want.count]:
             host.remove_nodes(group, surplus)

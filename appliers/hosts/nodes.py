@@ -1,6 +1,6 @@
 """The folders and processes of nodes.
 
-NODE_FOLDER/          the records and logs of a rank's supervisor, or of a cluster node's keeper
+NODE_FOLDER/          the records and logs of a rank's supervisor, or of a cluster's node agent
 NODE_FOLDER/home      the node's home. A guest has none, and uses its cluster's
 ROOT/NAME/shared/     what a gang's nodes on one host share, such as a cluster's activity
 """

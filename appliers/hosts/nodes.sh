@@ -100,8 +100,8 @@ stop_ranks() {
   done
 }
 
-# reset_keepers ACTIVITY_FOLDER NODE_FOLDER...: lets keepers start again in the folders of some that have ended.
-reset_keepers() {
+# reset_agents ACTIVITY_FOLDER NODE_FOLDER...: lets node agents start again in the folders of some that have ended.
+reset_agents() {
   local folder records=("$1/idle" "$1/quiet")
   for folder in "${@:2}"; do
     records+=("$folder/start")

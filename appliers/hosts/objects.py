@@ -22,10 +22,10 @@ class Node(msgspec.Struct, frozen=True):
     rank: int
     share: Share = Share()
     claim: str = ""  # the text of the claim that holds its share or port, on a host that has claims
-    pid: int | None = None  # of its supervisor or keeper, while that lives
+    pid: int | None = None  # of its supervisor or node agent, while that lives
     status: Rank = Rank(Progress.NONE)
     idle_since: float | None = None  # when its cluster's autostop time ran out
-    stops_itself: bool = False  # and its keeper needs no reconcile to act on that
+    stops_itself: bool = False  # and its node agent needs no reconcile to act on that
 
     @property
     def has_started(self) -> bool:

@@ -2,7 +2,7 @@
 # The objects on a remote host, and what skyops asks about the machine. It needs Linux.
 #
 # CFG_ROOT/NAME/object    two lines: the JSON of remote_format.py's `Part`, and a volume's path
-# CFG_ROOT/NAME/node/     the folder of the node's supervisor or keeper
+# CFG_ROOT/NAME/node/     the folder of the node's supervisor or node agent
 # CFG_ROOT/NAME/shared/   a cluster node's activity folder
 # CFG_ROOT/NAME/claim     see claims.sh
 #

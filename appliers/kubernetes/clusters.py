@@ -1,7 +1,7 @@
-"""A cluster, as a ConfigMap that has its mark and an Indexed Job whose pods run a keeper.
+"""A cluster, as a ConfigMap that has its mark and an Indexed Job whose pods run a node agent.
 
 It is a Job because a pod can then end for good by itself, which is how autostop needs no permission and no skyops. A
-keeper prints the records of the runs in its pod, and at its end their logs, so both can be read with no `exec` and
+node agent prints the records of the runs in its pod, and at its end their logs, so both can be read with no `exec` and
 outlast the pod's processes.
 """
 
@@ -22,8 +22,8 @@ from skyops.specs.model.infra import NodeGroup, Observed, Phase
 from skyops.specs.model.resources import joined_ports
 
 ACTIVITY = f"{HOME}/activity"
-_RETRIES = 1000  # of a keeper that was killed
-_RESULTS = 76  # how a keeper exits when its pod is taken away with the result of a job in it
+_RETRIES = 1000  # of a node agent that was killed
+_RESULTS = 76  # how a node agent exits when its pod is taken away with the result of a job in it
 
 
 def ensure(gang: Gang, want: NodeGroup, shape: Shape, settings: Mapping[str, Any]) -> None:
@@ -57,7 +57,7 @@ def ensure(gang: Gang, want: NodeGroup, shape: Shape, settings: Mapping[str, Any
 
 def _job(anchor: Object, want: NodeGroup, shape: Shape, settings: Mapping[str, Any]) -> Object:
     name = marks.name(anchor)
-    script = manifests.pod_script("keeper.sh", name, want, activity=ACTIVITY, had_results=_RESULTS)
+    script = manifests.pod_script("agent.sh", name, want, activity=ACTIVITY, had_results=_RESULTS)
     meta = marks.metadata(want.mark, "group", "cluster", want.resources.labels)
     template = manifests.pod_template(name, meta, want, shape, script, {"configMap": {"name": name}}, settings)
     meta = marks.noted(
@@ -100,7 +100,7 @@ def has_stopped(pod: Object | None) -> bool:
 
 
 def _has_ended(pod: Object) -> bool:
-    """Only then are its CPUs and GPUs free. With a second container, that never follows the keeper's end."""
+    """Only then are its CPUs and GPUs free. With a second container, that never follows the node agent's end."""
     return pod["status"].get("phase") in ("Succeeded", "Failed")
 
 

@@ -69,7 +69,7 @@ class Guests:
         return {stream: len(log) for stream, log in self._logs_left_by(pod, anchor).items()}
 
     def _logs_left_by(self, pod: Object, anchor: Object) -> dict[Stream, bytes]:
-        """A keeper prints the logs of its runs as it ends, as a tar file in base64."""
+        """A node agent prints the logs of its runs as it ends, as a tar file in base64."""
         logs = dict.fromkeys(STREAMS, b"")
         packed = self._api.log(marks.name(pod), CONTAINER).partition(b"[skyops] logs\n")[2].partition(b"[skyops]")[0]
         for stream in STREAMS:
@@ -132,7 +132,7 @@ class Guests:
         )
         if notes.get("resident") and not (pod and (is_up(pod) or has_stopped(pod))):
             return Rank(Progress.NONE)  # whatever its setup did has gone with the pod
-        if pod and not is_over(pod):  # its keeper may not have said so yet, or may not be readable just now
+        if pod and not is_over(pod):  # its node agent may not have said so yet, or may not be readable just now
             if known and known.progress is not Progress.NONE:
                 return known
             return Rank(Progress.SETUP if notes.get("whole") else Progress.NONE)
@@ -147,7 +147,7 @@ class Guests:
         return Rank(Progress.NONE if silent else Progress.INTERRUPTED)
 
     def _read(self, pod: Object) -> dict[str, str] | None:
-        """The keeper's latest line: `[skyops] runs NAME=PID PROGRESS CODE TIME;...`."""
+        """The node agent's latest line: `[skyops] runs NAME=PID PROGRESS CODE TIME;...`."""
         name = marks.name(pod)
         if name not in self._records:
             line = (state(pod, "terminated") or {}).get("message", "")

@@ -203,7 +203,7 @@ class LocalHost(Host):
         )
 
     def _idle_since(self, name: str) -> float | None:
-        """The keepers of a cluster share their activity folder, so they all stop when one finds the time up."""
+        """The node agents of a cluster share their activity folder, so they all stop when one finds the time up."""
         try:
             return (self.store.folder(name) / "shared/idle").stat().st_mtime
         except FileNotFoundError:

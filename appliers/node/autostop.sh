@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# What every keeper shares. A keeper is the process that stands for one node of a cluster, and turns it off when idle.
+# What every node agent shares. A node agent is the process that stands for one node of a cluster, and turns it off when idle.
 #
 # The activity folder has:
 #   autostop              "SECONDS ACTION WAIT_FOR". It is read at each check, so it can change while the node runs
@@ -12,7 +12,7 @@
 
 source "${BASH_SOURCE%/*}/control.sh"
 
-# reset_idle_timer: a keeper calls this first, and whenever it knows of activity that the folder does not show.
+# reset_idle_timer: a node agent calls this first, and whenever it knows of activity that the folder does not show.
 reset_idle_timer() {
   last_active=$(date +%s)
 }
@@ -31,7 +31,7 @@ note_activity() {
 # idle_limit_has_passed ACTIVITY_FOLDER: also sets $autostop_action to stop, down or wait.
 idle_limit_has_passed() {
   local limit wait_for
-  # shellcheck disable=SC2034 # the keepers read it
+  # shellcheck disable=SC2034 # the node agents read it
   read -r limit autostop_action wait_for 2>/dev/null <"$1/autostop" && [ -n "$limit" ] || return 1
   if [ "$wait_for" != none ]; then note_activity "$1" job; fi
   if [ "$wait_for" = jobs_and_ssh ]; then note_activity "$1" ssh; fi

@@ -13,7 +13,7 @@
 # Others:
 #   CFG_FIRST_NODE    the node that has rank 0
 #   CFG_IS_RECOVERY   an earlier attempt has run
-#   CFG_RESIDENT      this is a cluster's own setup and run
+#   CFG_IS_CLUSTER_SETUP this is a cluster's own setup and run
 
 source "${BASH_SOURCE%/*}/rclone.sh"
 source "${BASH_SOURCE%/*}/mount_state.sh"
@@ -186,7 +186,7 @@ lock_if_unmounted() {
 # A cluster's supervisor exits once its scripts have, so another process stands for the cluster. That one has the run's
 # marker, and ends with all else that the scripts have left in the background.
 add_user() {
-  if [ -z "$CFG_RESIDENT" ]; then
+  if [ -z "$CFG_IS_CLUSTER_SETUP" ]; then
     cp "${inbox%/*}/start" "$state/users/$token"
     return
   fi

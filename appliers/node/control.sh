@@ -1,7 +1,7 @@
 # shellcheck shell=bash
 # What skyops asks of a node: where a rank stands, its logs, and that it stops.
 #
-# Each function takes the folder of a supervisor or a keeper. supervisor.sh describes the records in it. These
+# Each function takes the folder of a supervisor or a node agent. supervisor.sh describes the records in it. These
 # functions also meet folders that earlier releases wrote, so a record may be added but never changed.
 
 source "${BASH_SOURCE%/*}/processes.sh"
@@ -57,7 +57,7 @@ print_log() {
   [ -r "$1" ] && tail -c "+$(($2 + 1))" "$1" | head -c "$3"
 }
 
-# grace_period_of FOLDER: a keeper, and a supervisor of the first release, have no such record and take 10 seconds.
+# grace_period_of FOLDER: a node agent, and a supervisor of the first release, have no such record and take 10 seconds.
 grace_period_of() {
   local seconds
   read -r seconds 2>/dev/null <"$1/grace_period"
@@ -102,7 +102,7 @@ stop_ranks_with_argument() {
   done
 }
 
-# halt_one MARKER FOLDER: waits for the supervisor or keeper to stop, then ends whatever still has the marker.
+# halt_one MARKER FOLDER: waits for the supervisor or node agent to stop, then ends whatever still has the marker.
 halt_one() {
   local marker=$1 folder=$2 grace_period
   grace_period=$(grace_period_of "$folder")
@@ -110,7 +110,7 @@ halt_one() {
     signal_recorded_process KILL "$folder/start"
     grace_period=0
   fi
-  rm -f "$folder/stop" # a keeper's folder is used again when its node is started
+  rm -f "$folder/stop" # a node agent's folder is used again when its node is started
   end_marked_processes "$marker" "$folder/groups" "$grace_period"
 }
 

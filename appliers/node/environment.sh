@@ -43,12 +43,11 @@ choose_gpus() {
   export CUDA_VISIBLE_DEVICES=$chosen
 }
 
-# point_torch_at_gang_network RANK: PyTorch takes a node's address from its host name, which Debian and Ubuntu map to
+# point_torch_at_gang_network RANK ADDRESS...: PyTorch takes a node's address from its host name, which Debian and Ubuntu map to
 # loopback. Nobody would then serve torchrun's c10d rendezvous, and gloo would listen where no peer can reach it.
 # These variables are only defaults: envs, start-up files and torchrun's flags win over them.
 point_torch_at_gang_network() {
-  local rank=$1 address addresses=() peer='' interface
-  while IFS= read -r address; do addresses+=("$address"); done <<<"$SKYOPS_ADDRESSES"
+  local rank=$1 addresses=("${@:2}") address peer='' interface
   for address in "${addresses[@]}"; do
     if [ "$address" != "${addresses[rank]}" ]; then peer=$address; fi
   done

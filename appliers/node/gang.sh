@@ -30,26 +30,26 @@ GANG_SILENT_AFTER=300      # it has answered before, and its machine no longer d
 
 gang_peers=() # the ranks that this one reads. It is empty outside a gang
 gang_words='' gang_counter=0
-peer_words=() peer_counter=() peer_heard_at=() peer_refuses=() peer_misses=() peer_is_given_up=()
+peer_words=() peer_counter=() peer_answered_at=() peer_refuses=() peer_misses=() peer_is_given_up=()
 
 # gang_join RANK FOLDER
 gang_join() {
   local peer address
   gang_rank=$1 gang_file=$2/gang gang_addresses=() gang_server=''
   ((CFG_NODE_COUNT > 1)) || return 0
+  while IFS= read -r address; do gang_addresses+=("$address"); done < <(echo "$SKYOPS_ADDRESSES")
   if [ -n "$CFG_GANG_FOLDER" ]; then
     gang_file=$CFG_GANG_FOLDER/rank.$gang_rank
   elif ! gang_server=$(choose_status_server); then
     announce "warning: this node has no perl, python3 or nc, so its rank cannot start and end with the others"
     return
   fi
-  while IFS= read -r address; do gang_addresses+=("$address"); done < <(echo "$SKYOPS_ADDRESSES")
   if [ "$gang_rank" = 0 ]; then
     for ((peer = 1; peer < CFG_NODE_COUNT; peer++)); do gang_peers+=("$peer"); done
   else
     gang_peers=(0)
   fi
-  for peer in "${gang_peers[@]}"; do peer_heard_at[peer]=$SECONDS; done
+  for peer in "${gang_peers[@]}"; do peer_answered_at[peer]=$SECONDS; done
   gang_publish
 }
 
@@ -69,20 +69,20 @@ gang_publish() {
   printf '%s %s %09d%-48s\n' "$CFG_GANG_ID" "$gang_rank" $((++gang_counter)) "$gang_words" 1<>"$gang_file"
 }
 
-# gang_tell WORD
-gang_tell() {
-  if gang_is_active && ! gang_knows "$1"; then
+# gang_add_word WORD
+gang_add_word() {
+  if gang_is_active && ! gang_has_word "$1"; then
     gang_words+=" $1"
     gang_publish
   fi
 }
 
-gang_knows() {
+gang_has_word() {
   [[ "$gang_words " == *" $1 "* ]]
 }
 
-# peer_says PEER WORD
-peer_says() {
+# peer_has_word PEER WORD
+peer_has_word() {
   [[ " ${peer_words[$1]} " == *" $2 "* ]]
 }
 
@@ -97,7 +97,7 @@ gang_poll() {
   gang_read_peers
   for peer in "${gang_peers[@]}"; do
     for word in go finished interrupted failed; do
-      if peer_says "$peer" $word; then gang_tell $word; fi
+      if peer_has_word "$peer" $word; then gang_add_word $word; fi
     done
     gang_check_patience "$peer"
   done
@@ -110,15 +110,15 @@ gang_decide() {
   local peer all_ready=1 all_done=1
   for peer in "${gang_peers[@]}"; do
     if [ -z "${peer_is_given_up[peer]}" ]; then
-      peer_says "$peer" ready || all_ready=
-      peer_says "$peer" "done" || all_done=
-    elif peer_has_answered "$peer" && ! gang_knows go; then
-      gang_tell failed
+      peer_has_word "$peer" ready || all_ready=
+      peer_has_word "$peer" "done" || all_done=
+    elif peer_has_answered "$peer" && ! gang_has_word go; then
+      gang_add_word failed
     fi
   done
-  if gang_knows failed; then return; fi
-  if [ -n "$all_ready" ] && gang_knows ready; then gang_tell go; fi
-  if [ -n "$all_done" ] && gang_knows "done"; then gang_tell finished; fi
+  if gang_has_word failed; then return; fi
+  if [ -n "$all_ready" ] && gang_has_word ready; then gang_add_word go; fi
+  if [ -n "$all_done" ] && gang_has_word "done"; then gang_add_word finished; fi
 }
 
 gang_read_peers() {
@@ -130,7 +130,7 @@ gang_read_peers() {
     else
       file=${CFG_PEER_FOLDERS[peer]:+${CFG_PEER_FOLDERS[peer]}/gang}
     fi
-    if read -r line 2>/dev/null <"$file" && gang_hear "$peer" "$line"; then
+    if read -r line 2>/dev/null <"$file" && record_peer_line "$peer" "$line"; then
       continue
     elif [ -n "$CFG_GANG_FOLDER" ]; then
       peer_refuses[peer]=1 # it has not started yet
@@ -151,7 +151,7 @@ gang_read_ports() {
     if [ "$line" = end ]; then
       askers=
     elif [[ $line =~ ^([0-9]+)\ (.*) ]]; then
-      gang_hear "${BASH_REMATCH[1]}" "${BASH_REMATCH[2]}"
+      record_peer_line "${BASH_REMATCH[1]}" "${BASH_REMATCH[2]}"
     elif [[ $line =~ /([0-9]+):\ Connection\ refused$ ]]; then
       peer=$((BASH_REMATCH[1] - CFG_GANG_PORT))
       peer_refuses[peer]=1
@@ -173,8 +173,8 @@ gang_ask_all() {
   echo end
 }
 
-# gang_hear PEER LINE: fails if the line is not that peer's, as when another program has its port.
-gang_hear() {
+# record_peer_line PEER LINE: fails if the line is not that peer's, as when another program has its port.
+record_peer_line() {
   local peer=$1 line=$2 counter
   [[ $line == "$CFG_GANG_ID $peer "* ]] || return 1
   line=${line#"$CFG_GANG_ID $peer "}
@@ -184,7 +184,7 @@ gang_hear() {
   peer_refuses[peer]=
   if [ "$counter" != "${peer_counter[peer]}" ]; then # a file outlives its rank, so only a new count shows life
     peer_counter[peer]=$counter
-    peer_heard_at[peer]=$SECONDS
+    peer_answered_at[peer]=$SECONDS
     peer_is_given_up[peer]=
   fi
 }
@@ -200,7 +200,7 @@ gang_check_patience() {
     patience=${peer_refuses[peer]:+$GANG_NOT_STARTED_AFTER}
     : "${patience:=$GANG_UNREACHABLE_AFTER}"
   fi
-  if ((SECONDS - peer_heard_at[peer] > patience)); then
+  if ((SECONDS - peer_answered_at[peer] > patience)); then
     peer_is_given_up[peer]=1
     announce "warning: rank $peer has not answered at ${gang_addresses[peer]}:$((CFG_GANG_PORT + peer))" \
       "for $patience s, so this rank no longer waits for it"
@@ -212,17 +212,17 @@ gang_head_is_given_up() {
 }
 
 gang_barrier_is_decided() {
-  gang_knows go || gang_knows failed || gang_head_is_given_up
+  gang_has_word go || gang_has_word failed || gang_head_is_given_up
 }
 
-# `go` counts even after `failed`: the rank that failed was ready first, and this one may fail in the same way.
+# A peer can fail in `run` before this rank has read `go`. This rank then still starts, so that its own log shows its fate.
 gang_may_run() {
-  if gang_knows go; then return 0; fi
+  if gang_has_word go; then return 0; fi
   gang_head_is_given_up && ! peer_has_answered 0
 }
 
 gang_has_failed() {
-  gang_is_active && gang_knows failed
+  gang_is_active && gang_has_word failed
 }
 
 # A worker learns of other workers only from the head, so it waits a moment for the head's answer to its own `failed`.
@@ -230,39 +230,39 @@ gang_was_interrupted() {
   local deadline=$((SECONDS + 3))
   gang_is_active || return 1
   gang_poll
-  while [ "$gang_rank" != 0 ] && ! peer_says 0 failed && ((SECONDS < deadline)); do
+  while [ "$gang_rank" != 0 ] && ! peer_has_word 0 failed && ((SECONDS < deadline)); do
     sleep 0.1
     gang_poll
   done
-  gang_knows interrupted
+  gang_has_word interrupted
 }
 
 gang_has_lost_a_peer() {
   local peer
   for peer in "${gang_peers[@]}"; do
-    if [ -n "${peer_is_given_up[peer]}" ] && peer_has_answered "$peer" && ! peer_says "$peer" failed; then return 0; fi
+    if [ -n "${peer_is_given_up[peer]}" ] && peer_has_answered "$peer" && ! peer_has_word "$peer" failed; then return 0; fi
   done
   return 1
 }
 
 gang_is_finished() {
-  ! gang_is_active || gang_knows finished || gang_knows failed || gang_head_is_given_up
+  ! gang_is_active || gang_has_word finished || gang_has_word failed || gang_head_is_given_up
 }
 
 # gang_leave WORD SECONDS: stays for at most that long, until each peer has repeated the word or has gone.
 gang_leave() {
   local deadline=$((SECONDS + $2))
-  until gang_peers_know "$1" || ((SECONDS > deadline)); do
+  until all_peers_have_word "$1" || ((SECONDS > deadline)); do
     sleep 0.1
     gang_poll
   done
   gang_peers=()
 }
 
-gang_peers_know() {
+all_peers_have_word() {
   local peer
   for peer in "${gang_peers[@]}"; do
-    if peer_says "$peer" "$1" || [ -n "${peer_is_given_up[peer]}" ]; then
+    if peer_has_word "$peer" "$1" || [ -n "${peer_is_given_up[peer]}" ]; then
       continue
     elif ! peer_has_answered "$peer" || ((peer_misses[peer] < 3)); then
       return 1

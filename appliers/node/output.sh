@@ -11,14 +11,8 @@ filter_pids=()
 # open_logs LOG_FOLDER SCRATCH_FOLDER: from here on, this process's own output goes to the provision log.
 open_logs() {
   log_folder=$1 log_scratch=$2
-  exec </dev/null
-  if [ -n "$CFG_LOG_TO_STDOUT" ]; then
-    exec > >(filter_output "$log_scratch" soft_line_ends 2>/dev/null)
-    filter_pids+=($!)
-  else
-    exec >>"$log_folder/provision.log"
-  fi
-  exec 2>&1
+  if [ -z "$CFG_LOG_TO_STDOUT" ]; then exec >>"$log_folder/provision.log"; fi
+  exec </dev/null 2>&1
 }
 
 # announce TEXT...: a line of the provision log.
@@ -26,22 +20,25 @@ announce() {
   echo "${CFG_LOG_TO_STDOUT:+[skyops] }$(date -u +%FT%TZ) $*"
 }
 
-# open_stage_output STREAM: opens descriptor 4, for a stage to write to.
+# open_stage_output STREAM: announces the stage, and opens descriptor 4 for it to write to.
 open_stage_output() {
+  if [ -n "$CFG_LOG_TO_STDOUT" ]; then wait_for_output 1; fi # or the last stage's end would count as this one's start
+  announce "$1 started"
   if [ -n "$CFG_LOG_TO_STDOUT" ]; then
-    exec 4>&1
-  elif [ ${#masks[@]} = 0 ]; then
-    exec 4>>"$log_folder/$1.log"
-  else
+    exec 4> >(filter_output "$log_scratch" soft_line_ends 2>/dev/null)
+    filter_pids+=($!)
+  elif [ ${#masks[@]} != 0 ]; then
     exec 4> >(filter_output "$log_scratch" >>"$log_folder/$1.log" 2>/dev/null)
     filter_pids+=($!)
+  else
+    exec 4>>"$log_folder/$1.log"
   fi
 }
 
 # write_log STREAM TEXT
 write_log() {
   if [ -n "$CFG_LOG_TO_STDOUT" ]; then
-    printf '%s\n' "$2"
+    printf '%s\n' "$2" | filter_output "$log_scratch"
   else
     printf '%s\n' "$2" | filter_output "$log_scratch" >>"$log_folder/$1.log"
   fi
@@ -54,10 +51,7 @@ filters_have_ended() {
   done
 }
 
-# close_logs: waits until all output is in its log. A daemon that lives on keeps its filter open, so the wait is bounded.
-close_logs() {
-  local patience=10
-  if [ -n "$CFG_RESIDENT" ]; then patience=1; fi
-  exec >/dev/null 2>&1
-  wait_until $patience filters_have_ended
+# wait_for_output SECONDS: until all that the stages wrote is in the log. A daemon that lives on keeps its filter open.
+wait_for_output() {
+  wait_until "$1" filters_have_ended
 }

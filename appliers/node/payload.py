@@ -30,6 +30,7 @@ RUNTIME = (
     "environment.sh",
     "gang.sh",
     "log_filter.sh",
+    "node.sh",
     "output.sh",
     "prelude.sh",
     "processes.sh",
@@ -97,7 +98,7 @@ def _supervisor_settings(run: Run, seat: Seat) -> dict[str, Setting]:
     has_own_mounts = any(mount.mode != "COPY" for mount in run.buckets)
     return {
         "first_node": run.mark.node,
-        "resident": run.resident,
+        "is_cluster_setup": run.resident,
         "activity": seat.activity,
         "max_duration": run.task.max_duration or None,
         "grace_period": run.task.grace_period,

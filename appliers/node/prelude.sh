@@ -36,13 +36,30 @@ fi
 # A script that appends to ~/.bashrc and then sources it would meet the early return too. Only such a script gets
 # this `source`, as `declare` in a file that a function sources makes local variables.
 if [ "${1:-}" = rereads_bashrc ]; then
+  skyops_defined_at_start=" $(compgen -v | tr '\n' ' ') "
+
+  # The file may use the script's own variables, exported or not.
+  skyops_reread_bashrc() (
+    for skyops_name in $(compgen -v); do
+      if [[ $skyops_defined_at_start != *" $skyops_name "* && ! $skyops_name =~ ^(BASH|FUNCNAME|skyops_) ]]; then
+        export "${skyops_name?}"
+      fi
+    done
+    skyops_read_startup_files '' ~/.bashrc
+  )
+
   source() {
-    if [ "$1" -ef ~/.bashrc ]; then
-      eval "$(skyops_read_startup_files '' ~/.bashrc)"
-    else
-      builtin source "$@"
+    local skyops_file=$1 skyops_tracing=${-//[^xv]/}
+    shift
+    if [ ! "$skyops_file" -ef ~/.bashrc ]; then
+      builtin source "$skyops_file" "$@"
+      return
     fi
+    set +xv # a trace would show values in a quoted form, in which a secret is not masked
+    eval "$(IFS=$' \t\n' skyops_reread_bashrc)"
+    if [ -n "$skyops_tracing" ]; then set "-$skyops_tracing"; fi
   }
+
   # shellcheck disable=SC1090 # it only passes the call on
   function . { source "$@"; }
 fi

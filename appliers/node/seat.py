@@ -24,5 +24,5 @@ class Seat:
     bind: str = ""  # the address that a replica listens on, where nodes share a machine
     hosts: str = ""  # lines for /etc/hosts, which scripts then see in a mount namespace
     unshare: str = ""  # the options that make one
-    claim: str = ""  # one more word for the command line of its supervisor or keeper
+    claim: str = ""  # one more word for the command line of its supervisor or node agent
     peer_folders: Sequence[str] = ()  # the `folder` of every rank, which this node may see if homes are shared

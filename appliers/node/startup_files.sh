@@ -10,6 +10,9 @@ skyops_not_carried=" $1 _ BASHOPTS SHELLOPTS SHLVL PWD OLDPWD IFS PS1 TMOUT "
 skyops_only_file=$2
 skyops_exported_before=$(compgen -e)
 skyops_defined_before=$(compgen -v)
+for skyops_name in $skyops_exported_before; do
+  printf -v "skyops_old_$skyops_name" %s "${!skyops_name}"
+done
 set --
 
 # /etc/profile itself is left out: it resets PATH, and would drop what a container image has put there.
@@ -33,6 +36,12 @@ skyops_is_listed() {
   [[ $'\n'$2$'\n' == *$'\n'$1$'\n'* ]]
 }
 
+# skyops_has_changed NAME: of an exported variable.
+skyops_has_changed() {
+  local skyops_old=skyops_old_$1
+  ! skyops_is_listed "$1" "$skyops_exported_before" || [ "${!1}" != "${!skyops_old}" ]
+}
+
 skyops_print_variables() {
   local skyops_name skyops_exported skyops_arrays skyops_declaration
   skyops_exported=$(compgen -e) skyops_arrays=$(compgen -A arrayvar)
@@ -40,7 +49,7 @@ skyops_print_variables() {
     if [[ $skyops_not_carried == *" $skyops_name "* || $skyops_name == skyops_* ]]; then
       continue
     elif skyops_is_listed "$skyops_name" "$skyops_exported"; then
-      printf 'export %s=%q\n' "$skyops_name" "${!skyops_name}"
+      if skyops_has_changed "$skyops_name"; then printf 'export %s=%q\n' "$skyops_name" "${!skyops_name}"; fi
     elif skyops_is_listed "$skyops_name" "$skyops_exported_before"; then
       printf 'unset %s\n' "$skyops_name"
     elif skyops_is_listed "$skyops_name" "$skyops_defined_before" || [[ $skyops_name =~ ^(BASH|FUNCNAME|HIST) ]]; then
@@ -57,11 +66,14 @@ skyops_print_variables() {
 skyops_print_functions() {
   local name
   unset -f exec
-  echo 'shopt -s extglob' # completion functions cannot be parsed without it
+  # Completion functions cannot be parsed without extglob. The script then gets its own setting back.
+  # shellcheck disable=SC2016 # for the script's shell to expand
+  echo 'skyops_extglob=$(shopt -p extglob); shopt -s extglob'
   for name in $(compgen -A function); do
     if [[ $name != skyops_* ]]; then declare -f -- "$name"; fi
   done
-  echo 'shopt -u extglob'
+  # shellcheck disable=SC2016 # as above
+  echo 'eval "$skyops_extglob"'
 }
 
 skyops_print_aliases() {
@@ -87,7 +99,7 @@ skyops_print_effects() {
 
 skyops_finish() {
   # A variable that is read-only in the script's shell, or a limit that it cannot have, is no error worth showing.
-  printf 'eval %q 2>/dev/null\0' "$(skyops_print_effects)" >&97
+  printf 'eval %q 2>/dev/null || :\0' "$(skyops_print_effects)" >&97
   trap - EXIT
   builtin exit 0
 }

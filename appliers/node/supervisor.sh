@@ -4,7 +4,7 @@
 # TOKEN is NAME.NODE, and names this rank among all processes of its machine. $SKYOPS_ADDRESSES has the address of each
 # rank, one a line. This script lies in an inbox, FOLDER/in.XXXXXX, with the files that payload.py describes.
 #
-# Records in FOLDER, which keepers and agents of earlier releases read too:
+# Records in FOLDER, which node agents and agents of earlier releases read too:
 #   start          "PID TOKEN". Only one supervisor ever writes it, so a rank runs once however often it is started
 #   running        setup is over. A replica writes `crowded` or `serving` into it while that holds
 #   exit           "PROGRESS CODE TIME". A start record with no process and no exit record is an interruption
@@ -59,14 +59,14 @@ main() {
   gang_join "$rank" "$folder"
   start_watchdog
   prepare_environment "$inbox"
-  point_torch_at_gang_network "$rank"
+  point_torch_at_gang_network "$rank" "${gang_addresses[@]}"
   set_up
   wait_for_every_setup
   run
-  if [ "$exit_code" = 0 ] && [ -z "$CFG_RESIDENT" ]; then
+  if [ "$exit_code" = 0 ] && [ -z "$CFG_IS_CLUSTER_SETUP" ]; then
     # A worker's script may only start a daemon, as Ray's does. The node and that daemon last until every rank is done.
     script_is_over=1
-    gang_tell "done"
+    gang_add_word "done"
     supervise_until gang_is_finished
   fi
   finish exited "$exit_code"
@@ -80,7 +80,7 @@ prepare_process() {
   trap 'woken=1' URG
   echo "$grace_period" >"$folder/grace_period"
   printf '%65536s' '' >"$folder/reserve" # room for the result, should the scripts fill the disk
-  if [ -n "$CFG_RESIDENT" ]; then : >"$folder/resident"; fi
+  if [ -n "$CFG_IS_CLUSTER_SETUP" ]; then : >"$folder/resident"; fi
   if [ -n "$CFG_ACTIVITY" ]; then
     echo "$grace_period" >"$CFG_ACTIVITY/grace.$token"
     echo "$$ $token" >"$CFG_ACTIVITY/job.$token"
@@ -129,10 +129,10 @@ fail_unless_set_up() {
 wait_for_every_setup() {
   if ! gang_is_active; then return; fi
   announce "waiting for the setup of every rank"
-  gang_tell ready
+  gang_add_word ready
   supervise_until gang_barrier_is_decided
   if ! gang_may_run; then finish_because_of_peer; fi
-  if [ -n "$CFG_RESIDENT" ]; then
+  if [ -n "$CFG_IS_CLUSTER_SETUP" ]; then
     gang_leave go 20 # the scripts of a cluster's nodes do not end each other
   fi
 }
@@ -177,7 +177,6 @@ run_stage() {
   local stream=$1 stage_pid
   shift
   end_if_due
-  announce "$stream started"
   echo --- >"$folder/stage.code" # to be overwritten in place, which a full disk allows
   open_stage_output "$stream"
   set -m
@@ -272,8 +271,8 @@ finish_because_of_peer() {
 finish() {
   local progress=$1 code=$2 mounts=~/.skyops/mounts/tend.sh
   trap '' TERM INT USR1 USR2 URG
-  if [ "$progress" = interrupted ]; then gang_tell interrupted; fi
-  if [ "$progress $code" != "exited 0" ]; then gang_tell failed; fi
+  if [ "$progress" = interrupted ]; then gang_add_word interrupted; fi
+  if [ "$progress $code" != "exited 0" ]; then gang_add_word failed; fi
   # An interrupted peer looks active for as long as it saves, so the failure that it causes here would fail the job.
   if [ "$progress" = exited ] && [ "$code" != 0 ] && gang_was_interrupted; then
     announce "the script exited with $code after another rank was interrupted"
@@ -293,9 +292,9 @@ finish() {
     end_scripts "$progress"
   fi
   leave_gang
+  if [ -n "$CFG_IS_CLUSTER_SETUP" ]; then wait_for_output 1; else wait_for_output 10; fi
   announce "$progress $code"
   kill_group "$watchdog_pid"
-  close_logs
   if [ -n "$CFG_ACTIVITY" ]; then
     date +%s >"$CFG_ACTIVITY/job-ended"
     rm -f "$CFG_ACTIVITY/job.$token"
@@ -311,7 +310,7 @@ write_result() {
 # end_scripts PROGRESS: what a cluster's scripts leave in the background lives as long as the cluster.
 end_scripts() {
   local started=$SECONDS
-  if [ -n "$CFG_RESIDENT" ] && [ "$1" = exited ]; then return; fi
+  if [ -n "$CFG_IS_CLUSTER_SETUP" ] && [ "$1" = exited ]; then return; fi
   end_marked_processes "$marker" "$folder/groups" "$grace_period"
   if ((SECONDS - started > grace_period)); then
     announce "the grace period of $grace_period s ran out, so what was left was killed"
@@ -322,7 +321,7 @@ end_scripts() {
 # leave_mounts SCRIPT PROGRESS: fails if files did not reach their bucket.
 leave_mounts() {
   local failure
-  if ! failure=$(bash "$1" leave "$token" "$2" "${CFG_RESIDENT:+stay}" 2>&1); then
+  if ! failure=$(bash "$1" leave "$token" "$2" "${CFG_IS_CLUSTER_SETUP:+stay}" 2>&1); then
     write_log run "$failure"
     return 1
   fi

@@ -49,7 +49,7 @@ def files(run: Run, launch: Launch, destination: Callable[[str], NodePath], iden
             identity=identity,
             first_node=run.mark.node,
             is_recovery=not run.resident and run.mark.attempt > 1,
-            resident=run.resident,
+            is_cluster_setup=run.resident,
         )
     }
     if any(bucket.mode != "COPY" for bucket in buckets):

@@ -29,10 +29,10 @@ def start(shell: Shell, run: Run, seat: Seat, launch: Launch) -> None:
 
 
 def keep(shell: Shell, seat: Seat) -> None:
-    """Start the keeper of a cluster's node, which turns it off as `set_timer` says."""
+    """Start the node agent of a cluster's node, which turns it off as `set_timer` says."""
     script, words = shlex.quote(f"{seat.folder}/keep.sh"), shlex.join((seat.token, seat.claim))
     line = f"cat >{script} && cd / && set -m && {{ bash {script} {words} & }}"
-    shell.run(line, standalone_script("node/keeper.sh", activity=seat.activity).encode(errors="surrogateescape"))
+    shell.run(line, standalone_script("node/agent.sh", activity=seat.activity).encode(errors="surrogateescape"))
 
 
 def set_timer(shell: Shell, seat: Seat, autostop: Autostop | None, *, alone: bool = True) -> None:
@@ -43,7 +43,7 @@ def set_timer(shell: Shell, seat: Seat, autostop: Autostop | None, *, alone: boo
 
 
 def timer(autostop: Autostop | None) -> str:
-    """The line that a keeper reads from its `autostop` file."""
+    """The line that a node agent reads from its `autostop` file."""
     if not autostop:
         return ""
     return f"{round(autostop.idle_minutes * 60)} {'down' if autostop.down else 'stop'} {autostop.wait_for}\n"
@@ -73,7 +73,7 @@ def parse_probe(line: str, where: str) -> tuple[int | None, Rank]:
 
 
 def halt(shell: Shell, variable: str, seats: Sequence[Seat]) -> None:
-    """End the supervisors or keepers of these seats, and every process that carries `variable` with their token.
+    """End the supervisors or node agents of these seats, and every process that carries `variable` with their token.
 
     That is `SKYOPS_RUN` for one run, or `SKYOPS_NODE`, which a node's shell sets to `TOKEN;`, for all on a node.
     """
@@ -86,7 +86,7 @@ def stop(shell: Shell, folder: str) -> float:
 
 
 def abort(shell: Shell, folder: str) -> float:
-    """Like `stop`, but the rank ends as aborted. It never lingers, so it suits a node that ends with its rank."""
+    """Like `stop`, but the rank ends as aborted. It returns at once, before a pod that ends with its rank is gone."""
     return float(_control(shell, "request_stop", [folder, "USR2"]))
 
 

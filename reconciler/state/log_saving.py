@@ -77,14 +77,14 @@ class _Saver:
             else:
                 self._delete(self._keys(self._earlier) - self._keys(index))
                 return self._warnings(index)
-        # In an outage of the state store this raises, and the logs stay on their nodes for the next try.
+        # In an outage of the state store this raises, so that the caller can keep the nodes for another try.
         self._logs.state_store.read()
         return [f"The log of {self._address}, attempt {self._attempt.number}, was lost: {refusal}."]
 
     def _measure(self, rank: int) -> dict[Stream, int]:
         try:
             return {stream: size for stream, size in log_sizes(self._applier, self._run, rank).items() if size}
-        except Exception as failure:  # noqa: BLE001  (nor may a node that cannot be read)
+        except Exception as failure:  # noqa: BLE001  (an unreadable node must not keep the others from being deleted)
             self._note_failure(rank, failure)
             return {}
 

@@ -107,8 +107,8 @@ def test_all_ranks_are_stopped_and_each_says_how_long_it_may_take(bash):
     assert seconds == [0, 145, 1045]
 
 
-def test_a_reset_lets_only_those_keepers_start_again(bash):
-    script = "mkdir shared 0 1; touch shared/{idle,quiet,autostop} {0,1}/start; reset_keepers shared 1; echo */*"
+def test_a_reset_lets_only_those_agents_start_again(bash):
+    script = "mkdir shared 0 1; touch shared/{idle,quiet,autostop} {0,1}/start; reset_agents shared 1; echo */*"
     assert bash.run(NODES, script) == b"0/start shared/autostop\n"
 
 

@@ -111,7 +111,7 @@ def test_daemons_that_guests_left_get_their_signal_together_when_their_node_ends
         infra.ensure(guest := replace(guest, resident=True, mark=replace(guest.mark, node=1)))
         infra.reaches(guest, Progress.EXITED)
         eventually((folder / f"{own}.up").exists)
-    os.kill(cluster.info["nodes"][1]["pid"], signal.SIGKILL)  # so that it is not the keeper that ends them
+    os.kill(cluster.info["nodes"][1]["pid"], signal.SIGKILL)  # so that it is not the node agent that ends them
     if end == "delete":
         infra.delete(want)
     else:
@@ -119,7 +119,7 @@ def test_daemons_that_guests_left_get_their_signal_together_when_their_node_ends
     assert sorted(path.name for path in folder.glob("*.saved")) == ["a.saved", "b.saved"]
 
 
-def test_a_job_outlives_the_healing_of_a_keeper_that_died(infra):
+def test_a_job_outlives_the_healing_of_a_agent_that_died(infra):
     want = infra.group()
     cluster = infra.ensure(want)
     infra.ensure(guest := infra.run("sleep 600", on=cluster))

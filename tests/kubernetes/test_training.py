@@ -1,6 +1,7 @@
 """What is particular to pods about stopping, gangs and logs. The contract suite has the rest."""
 
 import json
+import os
 
 import pytest
 
@@ -111,3 +112,23 @@ def test_a_follower_goes_on_when_the_kubelet_starts_a_new_log(project, kube):
     eventually(lambda: "first" in shown.read_text())
     assert project.process("exec", "a", "--", ": >go").code == 0
     eventually(lambda: "UTC" in shown.read_text().partition("the kubelet has dropped the start of this log")[2])
+
+
+@pytest.mark.slow
+def test_a_short_secret_does_not_disturb_the_lines_that_divide_a_pods_log(project, kube, monkeypatch):
+    monkeypatch.setenv("SKYOPS_SECRET_WORD", "run")
+    project.write("jobs/a.yaml", "secrets: {WORD: }\nsetup: echo one; sleep 600 &\nrun: echo two $WORD")
+    project.apply("--wait")
+    lines = project.run("logs", "a", "--json").json["lines"]
+    assert [(line["stream"], line["text"]) for line in lines] == [("setup", "one"), ("run", "two ***")]
+
+
+@pytest.mark.slow
+def test_a_pod_of_the_release_that_waits_for_its_files_runs_todays(project, release, kube):
+    kube.kubectl("create", "quota", "none", "--hard=pods=0")
+    project.write("src/big", os.urandom(16_000_000))
+    project.write("jobs/a.yaml", "workdir: src\nrun: wc -c <big")
+    release.run(project, "apply", "--yes")
+    kube.kubectl("delete", "quota", "none")
+    assert project.reaches("a", "SUCCEEDED", reconcile=True)["attempt"] == 1
+    assert project.run("logs", "a").out == "16000000\n"

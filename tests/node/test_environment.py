@@ -91,3 +91,21 @@ def test_a_user_without_a_name_gets_one(bash):
 def test_a_job_on_a_cluster_sees_only_its_gpus(bash, visible, chosen):
     bash.env["CUDA_VISIBLE_DEVICES"] = visible
     assert bash.run("environment.sh", "choose_gpus; printenv CUDA_VISIBLE_DEVICES", gpu_indexes=[0, 2]) == chosen
+
+
+def test_sourcing_the_bashrc_again_leaves_the_script_as_it_was(bash):
+    script = """
+        set -euo pipefail; shopt -s extglob; declare -rx FIXED=1; BASE=/opt
+        source ~/.bashrc; source ./other; source ./other given
+        echo $BIN; shopt -p extglob; printenv BASE || echo private
+    """
+    files = {".bashrc": GUARDS["debian"] + "export BIN=$BASE/bin FIXED=2", "other": "echo $#"}
+    printed = script_prints(bash, script, files, "rereads_bashrc")
+    assert printed.splitlines() == ["0", "1", "/opt/bin", "shopt -s extglob", "private"]
+
+
+def test_a_trace_of_sourcing_the_bashrc_shows_no_secret(bash):
+    bash.env["TOKEN"] = "hunter2!x$y"
+    (bash.folder / ".bashrc").write_text('export COPY="$TOKEN $N"')
+    trace = bash.spawn("prelude.sh rereads_bashrc", "set -x; N=1; source ~/.bashrc; : ${#COPY}").communicate()[1]
+    assert (b"hunter2" in trace, trace.endswith(b"+ : 13\n")) == (False, True)

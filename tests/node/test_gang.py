@@ -39,7 +39,7 @@ def in_gang(bash, script, *, rank=0, peers=(), **settings):
     ],
 )
 def test_what_the_head_decides(bash, own, workers, decided):
-    script = f"for word in {own}; do gang_tell $word; done; gang_poll; cat rank.0"
+    script = f"for word in {own}; do gang_add_word $word; done; gang_poll; cat rank.0"
     assert in_gang(bash, script, peers=[None, *workers])[3:] == [*own.split(), *decided.split()]
 
 
@@ -68,18 +68,19 @@ def test_how_long_a_rank_waits_for_a_peer_that_does_not_answer(bash, has_answere
 @pytest.mark.parametrize(("worker", "outcome"), [(None, ["ready", "go"]), ("", ["ready", "failed", "lost"])])
 def test_a_peer_that_was_never_reached_is_passed_over_and_one_that_was_lost_in_setup_is_not(bash, worker, outcome):
     script = (
-        "gang_tell ready; gang_poll; SECONDS=1000; gang_poll; echo $gang_words; ! gang_has_lost_a_peer || echo lost"
+        "gang_add_word ready; gang_poll; SECONDS=1000; gang_poll; echo $gang_words; ! gang_has_lost_a_peer || echo lost"
     )
     assert in_gang(bash, script, peers=[None, worker]) == outcome
 
 
 def test_a_peer_that_is_lost_while_scripts_run_ends_nothing(bash):
-    script = "gang_tell ready; gang_poll; SECONDS=1000; gang_poll; echo $gang_words"
+    script = "gang_add_word ready; gang_poll; SECONDS=1000; gang_poll; echo $gang_words"
     assert in_gang(bash, script, peers=[None, "ready"]) == ["ready", "go"]
 
 
 def test_the_line_of_another_gang_or_rank_is_not_heard(bash):
-    script = 'gang_hear 1 "OTHER 1 1 failed"; gang_hear 1 "ID 10 1 failed"; peer_has_answered 1 || echo unheard'
+    script = 'record_peer_line 1 "OTHER 1 1 failed"; record_peer_line 1 "ID 10 1 failed"; '
+    script += "peer_has_answered 1 || echo unheard"
     assert in_gang(bash, script, peers=[None, None]) == ["unheard"]
 
 

@@ -145,3 +145,9 @@ def test_a_job_that_is_aborted_as_its_cluster_stops_recovers():
     cluster = Record(Cluster(name="dev", tasks=(Task(),)), "dev", offers=((HERE,),), at=HERE, power="stopped")
     records = {"cluster/dev": cluster, "job/a": job(status=JobStatus.RUNNING, cluster="dev")}
     assert refreshed(records, World([run(ranks=(ABORTED,))]), NOW)["job/a"].run.status is JobStatus.RECOVERING
+
+
+def test_a_job_that_can_never_start_is_not_taken_for_cancelled():
+    unworkable = replace(run(ranks=(ABORTED,)), phase=Phase.UNWORKABLE, detail="its image has no bash")
+    record = refreshed({"job/a": job(status=JobStatus.STARTING)}, World([unworkable]), NOW)["job/a"]
+    assert (record.run.status, record.detail) == (JobStatus.FAILED_PRECHECKS, "its image has no bash")

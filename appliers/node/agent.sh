@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Keeps one node of a cluster on a machine that is not the node's own. Usage: keeper.sh TOKEN
+# Keeps one node of a cluster on a machine that is not the node's own. Usage: agent.sh TOKEN
 #
 # Settings:
 #   CFG_ACTIVITY   the activity folder; see autostop.sh
