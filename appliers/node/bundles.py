@@ -2,8 +2,9 @@
 
 import hashlib
 import io
+import posixpath
 import tarfile
-from collections.abc import Container, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 TOP = "content"
 
@@ -32,14 +33,23 @@ def path_below_top(member: tarfile.TarInfo) -> str:
     return member.name.removeprefix(TOP).removeprefix("/")
 
 
-def with_only(bundle: bytes, paths: Container[str]) -> bytes:
-    """The bundle with only these of its files. Its folders all stay, as a git checkout needs some empty ones."""
+def with_only(bundle: bytes, paths: Collection[str]) -> bytes:
+    """The bundle with only these of its files, their folders, and the folders of `.git`, which needs its empty ones."""
+    wanted = {"", *paths, *parents_of(paths)}
     buffer = io.BytesIO()
     with tarfile.open(fileobj=io.BytesIO(bundle)) as whole, tarfile.open(fileobj=buffer, mode="w") as part:
         for member in whole:
-            if member.isdir() or path_below_top(member) in paths:
+            if path_below_top(member) in wanted or (member.isdir() and ".git" in member.name.split("/")):
                 part.addfile(member, whole.extractfile(member) if member.isfile() else None)
     return buffer.getvalue()
+
+
+def parents_of(paths: Iterable[str]) -> set[str]:
+    parents: set[str] = set()
+    for path in paths:
+        while (path := posixpath.dirname(path)) not in parents and path not in ("", "/"):
+            parents.add(path)
+    return parents
 
 
 def tar(files: Mapping[str, bytes], mode: int = 0o600) -> bytes:

@@ -5,7 +5,6 @@ what git no longer has. For that each node keeps a manifest: the checksum of eve
 """
 
 import json
-import posixpath
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -101,16 +100,8 @@ def _join(destination: str, member: str) -> str:
 
 def _folders_left_empty(gone: list[str], wanted: Manifest) -> list[str]:
     """Deepest first. A folder directly under `/` or `~` may have been there before skyops came, so it stays."""
-    folders = _parents(gone) - _parents(list(wanted))
+    folders = bundles.parents_of(gone) - bundles.parents_of(wanted)
     return sorted((folder for folder in folders if folder.count("/") > 1), reverse=True)
-
-
-def _parents(paths: list[str]) -> set[str]:
-    parents: set[str] = set()
-    for path in paths:
-        while (path := posixpath.dirname(path)) not in parents and path not in ("", "/"):
-            parents.add(path)
-    return parents
 
 
 def path_on_node(path: str, workdir: str) -> NodePath:

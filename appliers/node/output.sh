@@ -26,13 +26,19 @@ open_stage_output() {
   announce "$1 started"
   if [ -n "$CFG_LOG_TO_STDOUT" ]; then
     exec 4> >(filter_output "$log_scratch" soft_line_ends 2>/dev/null)
-    filter_pids+=($!)
   elif [ ${#masks[@]} != 0 ]; then
     exec 4> >(filter_output "$log_scratch" >>"$log_folder/$1.log" 2>/dev/null)
-    filter_pids+=($!)
   else
-    exec 4>>"$log_folder/$1.log"
+    exec 4> >(copy_output >>"$log_folder/$1.log" 2>/dev/null)
   fi
+  filter_pids+=($!)
+}
+
+# A script never gets the log file itself: `>/dev/stderr` would open that again, and empty it.
+# On a full disk output is lost, but it is still taken, so that the job goes on.
+copy_output() {
+  trap '' TERM INT USR1 USR2
+  until cat; do sleep 0.1; done
 }
 
 # write_log STREAM TEXT

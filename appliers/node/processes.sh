@@ -105,26 +105,42 @@ no_marked_processes() {
   [ -z "$(list_marked_processes "$1" "$2")" ]
 }
 
-# signal_marked_processes MARKER GROUPS_FILE SIGNAL...: fails if there are none.
-signal_marked_processes() {
-  local pids signal
+# is_output_filter PID: as `tee` in `train.py | tee log`. It ends by itself when its input does.
+is_output_filter() {
+  local name
+  [ -p "/proc/$1/fd/0" ] && read -r name 2>/dev/null <"/proc/$1/comm" || return
+  [[ " tee cat grep sed awk gawk mawk tr cut ts " == *" $name "* ]]
+}
+
+# terminate_marked_processes MARKER GROUPS_FILE: fails if there are none.
+# Output filters are spared, as a handler that prints into a broken pipe would die before it has saved.
+terminate_marked_processes() {
+  local pids pid targets=()
   pids=$(list_marked_processes "$1" "$2")
   [ -n "$pids" ] || return 1
-  for signal in "${@:3}"; do
-    # shellcheck disable=SC2086 # one word for each pid
-    kill "-$signal" $pids 2>/dev/null
+  for pid in $pids; do
+    if ! is_output_filter "$pid"; then targets+=("$pid"); fi
   done
+  kill -TERM "${targets[@]}" 2>/dev/null
+  kill -CONT "${targets[@]}" 2>/dev/null
   return 0
 }
 
 # kill_marked_processes MARKER GROUPS_FILE: succeeds once there was nothing left to kill.
 # SIGSTOP comes first, so that no shell lives to write "Killed" about its child into the log.
 kill_marked_processes() {
-  ! signal_marked_processes "$1" "$2" STOP KILL
+  local pids signal
+  pids=$(list_marked_processes "$1" "$2")
+  [ -n "$pids" ] || return 0
+  for signal in STOP KILL; do
+    # shellcheck disable=SC2086 # one word for each pid
+    kill "-$signal" $pids 2>/dev/null
+  done
+  return 1
 }
 
 # end_marked_processes MARKER GROUPS_FILE GRACE_PERIOD: one SIGTERM each, and SIGKILL for those that outlast the period.
 end_marked_processes() {
-  signal_marked_processes "$1" "$2" TERM CONT || return 0
+  terminate_marked_processes "$1" "$2" || return 0
   wait_until "$3" no_marked_processes "$1" "$2" || wait_until 10 kill_marked_processes "$1" "$2"
 }

@@ -13,6 +13,7 @@ skyops_defined_before=$(compgen -v)
 for skyops_name in $skyops_exported_before; do
   printf -v "skyops_old_$skyops_name" %s "${!skyops_name}"
 done
+skyops_warnings=''
 set --
 
 # /etc/profile itself is left out: it resets PATH, and would drop what a container image has put there.
@@ -97,7 +98,18 @@ skyops_print_effects() {
   done
 }
 
+# The files' own output is dropped, but a file that was not read to its end must not go unnoticed.
+skyops_warn() {
+  skyops_warnings+="skyops: $1"$'\n'
+}
+
+skyops_check_syntax() {
+  local errors
+  errors=$(BASH_ENV='' "$BASH" -O extglob -n "$1" 2>&1) || skyops_warn "${errors%%$'\n'*}"
+}
+
 skyops_finish() {
+  if [ -n "$skyops_warnings" ]; then printf 'printf %%s %q >&2; ' "$skyops_warnings" >&97; fi
   # A variable that is read-only in the script's shell, or a limit that it cannot have, is no error worth showing.
   printf 'eval %q 2>/dev/null || :\0' "$(skyops_print_effects)" >&97
   trap - EXIT
@@ -109,11 +121,13 @@ exec() { :; }
 
 # One command, so that it is parsed before the files can define aliases.
 {
-  trap skyops_finish EXIT
+  trap 'skyops_warn "$skyops_file ended its shell, so the rest of the start-up files was not read"; skyops_finish' EXIT
   skyops_list_files
   for skyops_file in "${skyops_files[@]}"; do
+    [ -r "$skyops_file" ] || continue
+    if [[ $skyops_file == ~/* ]]; then skyops_check_syntax "$skyops_file"; fi
     # shellcheck source=/dev/null
-    if [ -r "$skyops_file" ]; then source "$skyops_file"; fi
+    source "$skyops_file"
   done
   skyops_finish
 }

@@ -292,7 +292,7 @@ finish() {
     end_scripts "$progress"
   fi
   leave_gang
-  if [ -n "$CFG_IS_CLUSTER_SETUP" ]; then wait_for_output 1; else wait_for_output 10; fi
+  if [ -n "$CFG_IS_CLUSTER_SETUP" ]; then wait_for_output 1; else wait_for_output 5; fi
   announce "$progress $code"
   kill_group "$watchdog_pid"
   if [ -n "$CFG_ACTIVITY" ]; then

@@ -36,6 +36,14 @@ class TrainingContract:
         assert all(rank.progress in _STOPPED for rank in infra.stop(want).ranks), "its exit code 0 is no success"
         assert [infra.log(want, rank) for rank in (0, 1)] == ["training\nsaving\nsaved\n"] * 2
 
+    def test_a_handler_can_still_print_through_tee_and_dev_stderr_erases_nothing(self, infra: Driver) -> None:
+        trainer = "trap 'sleep 1; echo saved; exit' TERM; echo training; sleep 600 & wait"
+        want = infra.run(f"echo first; echo second >/dev/stderr; ({trainer}) | tee copy")
+        infra.ensure(want)
+        infra.prints(want, "training")
+        infra.stop(want)
+        assert infra.log(want) == "first\nsecond\ntraining\nsaved\n"
+
     def test_a_script_that_ignores_sigterm_is_killed_after_its_grace_period(self, infra: Driver) -> None:
         script = "trap 'sleep 20; echo too late' TERM; echo training; while :; do sleep 1 & wait; done"
         want = infra.run(script, grace_period=1)

@@ -28,9 +28,7 @@ def test_a_bashrc_that_returns_early_unless_interactive_is_read_to_its_end(any_b
         "echo Welcome; echo oops >&2",
         "exec zsh",
         "exec >/dev/null 2>&1 3>&-",
-        "exit",
         "set -euo pipefail",
-        "set -e; false",
         "set -x",
         "set -o vi -o noclobber -f",
         "cd /",
@@ -40,7 +38,6 @@ def test_a_bashrc_that_returns_early_unless_interactive_is_read_to_its_end(any_b
         "readonly TMOUT=1; export TMOUT",
         "alias printf=false echo=false",
         "(sleep 2; true) &",
-        "if this is not bash",
         "shopt -s extglob\ncomplete_it() { case $1 in @(a|b)) ;; esac; }",
         "PATH=/nowhere:$PATH; PROMPT_COMMAND='history -a'",
     ],
@@ -48,6 +45,16 @@ def test_a_bashrc_that_returns_early_unless_interactive_is_read_to_its_end(any_b
 def test_no_habit_of_a_start_up_file_disturbs_the_script(bash, habit):
     script = 'false; words="a b"; set -- $words $unset; builtin echo "$X $PWD $# $- $(trap)"'
     assert script_prints(bash, script, {".bashrc": f"export X=1\n{habit}\n"}) == f"1 {bash.folder} 2 hBc \n"
+
+
+@pytest.mark.parametrize(
+    ("line", "warning"),
+    [("exit", b"ended its shell"), ("set -e; false", b"ended its shell"), ('Y="open', b"line 2: unexpected EOF")],
+)
+def test_a_start_up_file_that_is_not_read_to_its_end_is_named(bash, line, warning):
+    (bash.folder / ".bashrc").write_text(f"export X=1\n{line}\nexport X=2\n")
+    out, err = bash.spawn("prelude.sh", "echo $X").communicate()
+    assert (out, b".bashrc" in err, warning in err) == (b"1\n", True, True)
 
 
 def test_a_start_up_file_that_crashes_is_named_and_the_script_still_runs(bash):

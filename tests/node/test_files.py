@@ -77,3 +77,25 @@ def test_edits_on_a_cluster_survive_whatever_git_does_to_other_files(project):
     project.write("clusters/dev.yaml", "setup: echo no files")
     project.apply()
     assert sorted(path.name for path in workdir.rglob("*")) == ["mine", "shared"]
+
+
+@pytest.mark.slow
+def test_nothing_is_lost_behind_a_link_or_in_the_way_of_a_file_from_git(project):
+    for name in ("data/changed", "data/gone", "linked", "results/sample"):
+        project.write(f"src/{name}", "sample")
+    project.write("volumes/v.yaml", "size: 1")
+    project.write("clusters/dev.yaml", "workdir: src\nvolumes: {~/v: v}")
+    project.apply()
+    by_hand = "rm -r data; ln -s ~/v data; ln -sf ~/v/a linked; ln -s ~/v/b added; echo real | "
+    assert project.process("exec", "dev", "--", by_hand + "tee ~/v/{changed,gone,a,b} results/mine notes").code == 0
+
+    project.remove("src/data/gone", "src/results/sample")
+    (project.folder / "src/results").rmdir()
+    for name in ("data/changed", "linked", "added", "results", "notes/first"):
+        project.write(f"src/{name}", "new")
+    project.apply()
+    assert [path.read_text() for path in Path(project.status("volume/v")["path"]).iterdir()] == ["real\n"] * 4
+    read = project.process("exec", "dev", "--", "cat linked added results notes/first results.kept/mine notes.kept")
+    assert read.out.split() == ["new"] * 4 + ["real"] * 2
+    said = project.run("logs", "dev").out
+    assert ("data is a link on this node" in said, said.count("was in the way")) == (True, 2)
