@@ -43,11 +43,10 @@ marker="SKYOPS_RUN=$token;"
 grace_period=${CFG_GRACE_PERIOD:-${SKYOPS_GRACE_PERIOD:-$CFG_DEFAULT_GRACE_PERIOD}}
 
 ending=''         # the progress that a signal has asked for
-woken=''          # a signal has come since the last pause
 exit_code=''      # of the last stage
 script_is_over='' # `run` has succeeded, and the rank only waits for its peers
 abort_at=''       # the value of $SECONDS at which a peer's failure ends this rank
-watchdog_pid='' prober_pid=''
+watchdog_pid='' prober_pid='' next_server_check=0
 
 main() {
   if ! write_once "$folder/start" "$$ $token"; then
@@ -74,10 +73,9 @@ main() {
 
 prepare_process() {
   trap '' HUP
-  trap 'ending=${ending:-interrupted} woken=1' TERM INT
-  trap 'ending=${ending:-timed_out} woken=1' USR1
-  trap 'ending=${ending:-aborted} woken=1' USR2
-  trap 'woken=1' URG
+  trap 'ending=${ending:-interrupted}' TERM INT
+  trap 'ending=${ending:-timed_out}' USR1
+  trap 'ending=${ending:-aborted}' USR2
   echo "$grace_period" >"$folder/grace_period"
   printf '%65536s' '' >"$folder/reserve" # room for the result, should the scripts fill the disk
   if [ -n "$CFG_IS_CLUSTER_SETUP" ]; then : >"$folder/resident"; fi
@@ -97,6 +95,7 @@ start_watchdog() {
   set -m
   (
     set +m
+    trap '' TERM # a machine that shuts down signals every process, and the peers must still learn of it
     gang_serve &
     while process_has_argument $$ "$token"; do sleep 1; done
     end_marked_processes "$marker" "$folder/groups" "$grace_period"
@@ -147,8 +146,15 @@ run() {
   if [ -e "$inbox/run.sh" ]; then run_stage run exec_script run; fi
   if [ -n "$prober_pid" ] && [ "$exit_code" = 0 ]; then
     # A server that `run` has left in the background is still the replica.
-    supervise_slowly_until no_marked_processes "$marker" "$folder/groups"
+    supervise_slowly_until server_has_ended
   fi
+}
+
+# shellcheck disable=SC2329 # passed by name
+server_has_ended() {
+  ((SECONDS >= next_server_check)) || return 1 # a search of all processes is costly
+  next_server_check=$((SECONDS + 2))
+  no_marked_processes "$marker" "$folder/groups"
 }
 
 # The port must be free first, or the server that holds it would pass the probe for this one.
@@ -198,7 +204,6 @@ stage_wrapper() {
   if [ -n "$CFG_ACTIVITY" ]; then print_own_group >>"$CFG_ACTIVITY/groups.$node"; fi
   ("$@" 2>&1)
   printf '%-3s\n' $? 1<>"$folder/stage.code"
-  kill -URG $$
 }
 
 # shellcheck disable=SC2329 # passed by name
@@ -226,30 +231,25 @@ supervise_until() {
   done
 }
 
-# supervise_slowly_until COMMAND...: the same while a script runs, which can be for weeks.
+# supervise_slowly_until COMMAND...: the same while a script runs, which can be for weeks. Peers are read once a second.
 supervise_slowly_until() {
+  local started=$SECONDS polled=$SECONDS
   while :; do
-    pause 1
-    if [ -z "$ending" ] && "$@"; then return; fi
-    if [ -z "$ending" ]; then gang_poll; fi
+    if ((SECONDS - started < 2)); then pause 0.03; else pause 0.25; fi
+    if "$@" && [ -z "$ending" ]; then return; fi
+    if [ -z "$ending" ] && ((SECONDS > polled)); then
+      gang_poll
+      polled=$SECONDS
+    fi
     end_if_due
   done
 }
 
-# pause SECONDS: a signal cuts it short.
-# This is the only `wait` here. bash can lose track of a child that exits just as a signal comes, and would wait for ever.
+# pause SECONDS: traps run after it. Do not make this `sleep & wait`: bash can lose a signal that comes during a `wait`
+# together with another, and a node's shutdown would then look like a failure of its script.
 pause() {
-  local sleeper
-  if [ -z "$woken" ]; then
-    sleep "$1" &
-    sleeper=$!
-    if [ -n "$woken" ] || ! wait $sleeper; then
-      disown $sleeper
-      kill -KILL $sleeper
-    fi 2>/dev/null
-  fi
-  woken=
-}
+  sleep "$1"
+} 2>/dev/null
 
 end_if_due() {
   if [ -n "$ending" ]; then finish "$ending" -; fi
@@ -270,7 +270,7 @@ finish_because_of_peer() {
 # finish PROGRESS CODE: ends what the scripts started, stores the result and the last output, and exits.
 finish() {
   local progress=$1 code=$2 mounts=~/.skyops/mounts/tend.sh
-  trap '' TERM INT USR1 USR2 URG
+  trap '' TERM INT USR1 USR2
   if [ "$progress" = interrupted ]; then gang_add_word interrupted; fi
   if [ "$progress $code" != "exited 0" ]; then gang_add_word failed; fi
   # An interrupted peer looks active for as long as it saves, so the failure that it causes here would fail the job.

@@ -4,7 +4,10 @@ import dataclasses
 import os
 import shutil
 import socket
+from contextlib import suppress
+from pathlib import Path
 
+import psutil
 import pytest
 
 from skyops import Launch, Mark, NodeGroup, Owner, Progress, RemoteShell, Run, Task, runs
@@ -127,3 +130,23 @@ def test_three_ranks_start_and_end_together_over_tcp(node_shell, tmp_path, last_
     assert [(rank.progress, rank.code) for _, rank in runs.probe(node_shell, folders)] == results
     assert {runs.log(node_shell, folder, "run", 0) for folder in folders} == {b"set-up.0 set-up.1 set-up.2\n"}
     assert not any(b"warning" in runs.log(node_shell, folder, "provision", 0) for folder in folders)
+
+
+@pytest.mark.slow
+def test_a_shutdown_that_signals_every_process_at_once_is_always_an_interruption(tmp_path):
+    """Several signals and exits then reach each supervisor together. It takes many tries to see one being lost."""
+    shell = RemoteShell(lambda tty: ["env", "-i", f"PATH={os.defpath}", f"HOME={tmp_path}/home", "sh", "-c"], "node")
+    task = Task(run="echo up; sleep 600")
+    mark = Mark(Owner("p", "e"), "lineage", "uid", "job/a", "spec", attempt=1)
+    folders = [f"{tmp_path}/home/{index}" for index in range(24)]
+    for index, folder in enumerate(folders):
+        seat = runs.Seat(0, folder, f"{tmp_path.name}-{index}.0", ["127.0.0.1"], owned=False)
+        runs.start(shell, Run(mark, task, NodeGroup(mark, 1, task.resources)), seat, Launch(bytes))
+    for folder in folders:
+        eventually(lambda log=Path(folder, "run.log"): log.exists() and log.read_text())
+    for pid, _ in runs.probe(shell, folders):
+        for process in (psutil.Process(pid), *psutil.Process(pid).children(recursive=True)):
+            with suppress(psutil.NoSuchProcess):
+                process.terminate()
+    eventually(lambda: not any(rank.active for _, rank in runs.probe(shell, folders)))
+    assert {Path(folder, "exit").read_text().split()[0] for folder in folders} == {"interrupted"}
