@@ -152,11 +152,19 @@ def _reason(pod: Object) -> str | None:
     return (state(pod, "terminated") or {}).get("reason")
 
 
+def _reported(pod: Object | None) -> Rank:
+    """The result in a pod's termination message, if it has one."""
+    message = (state(pod, "terminated") or {}).get("message", "")
+    if re.fullmatch(r"(exited|setup_failed|timed_out|aborted) \S+ \d+\s*", message):
+        return runs.parse_probe(f"- {message}", "a pod's termination message")[1]
+    return Rank(Progress.NONE)
+
+
 def _rank(gang: Gang, index: int) -> Rank:
     pod, job = gang.pod(index), gang.job
     ended = state(pod, "terminated") or {}
-    if re.fullmatch(r"(exited|setup_failed|timed_out|aborted) \S+ \d+\s*", ended.get("message", "")):
-        return runs.parse_probe(f"- {ended['message']}", "a pod's termination message")[1]
+    if (reported := _reported(pod)).progress is not Progress.NONE:
+        return reported
     if index in gang.completed():
         return Rank(Progress.EXITED, 0)
     if pod and _reason(pod) == "OOMKilled":
@@ -171,6 +179,9 @@ def _rank(gang: Gang, index: int) -> Rank:
         return Rank(Progress.INTERRUPTED)
     if not pod and index in gang.completed("failedIndexes"):  # the script's own code has gone with its pod
         return Rank(Progress.EXITED, FAILED)
+    # The Job is listed before its pods, and may not yet say why this one is gone. An aborted peer shows that it ran.
+    if not pod and any(_reported(peer).progress is Progress.ABORTED for peer in gang.pods):
+        return Rank(Progress.INTERRUPTED)
     if pod and is_up(pod) and _probed(pod) and condition(pod, "Ready"):
         return Rank(Progress.SERVING)
     return Rank(Progress.RUNNING if is_up(pod) else Progress.NONE)

@@ -27,10 +27,11 @@ GANG_UNREACHABLE_AFTER=30 # it has never answered, and nor does its machine: a f
 GANG_NOT_STARTED_AFTER=900 # it has never answered, and its port is closed: it may still be pulling its image
 GANG_DEAD_AFTER=30         # it has answered before, and its port is now closed
 GANG_SILENT_AFTER=300      # it has answered before, and its machine no longer does
+GANG_LEFT_AFTER=5          # the gang has ended, and it has stopped answering. A busy nc can do that for a moment
 
 gang_peers=() # the ranks that this one reads. It is empty outside a gang
-gang_words='' gang_counter=0
-peer_words=() peer_counter=() peer_answered_at=() peer_refuses=() peer_misses=() peer_is_given_up=()
+gang_words='' gang_counter=0 gang_uses_ports=''
+peer_words=() peer_counter=() peer_answered_at=() peer_refuses=() peer_missing_since=() peer_is_given_up=()
 
 # gang_join RANK FOLDER
 gang_join() {
@@ -124,7 +125,7 @@ gang_decide() {
 gang_read_peers() {
   local peer file line remote=()
   for peer in "${gang_peers[@]}"; do
-    peer_misses[peer]=$((peer_misses[peer] + 1))
+    : "${peer_missing_since[peer]:=$SECONDS}" # until it answers
     if [ -n "$CFG_GANG_FOLDER" ]; then
       file=$CFG_GANG_FOLDER/rank.$peer
     else
@@ -139,7 +140,8 @@ gang_read_peers() {
       remote+=("$peer")
     fi
   done
-  if [ ${#remote[@]} != 0 ]; then gang_read_ports "${remote[@]}"; fi
+  gang_uses_ports=${remote[*]}
+  if [ -n "$gang_uses_ports" ]; then gang_read_ports "${remote[@]}"; fi
 }
 
 # gang_read_ports PEER...: asks all at once. bash cannot limit the time of a connect, so slow askers are killed.
@@ -180,7 +182,7 @@ record_peer_line() {
   line=${line#"$CFG_GANG_ID $peer "}
   counter=${line%% *}
   peer_words[peer]=${line#"$counter"}
-  peer_misses[peer]=0
+  peer_missing_since[peer]=
   peer_refuses[peer]=
   if [ "$counter" != "${peer_counter[peer]}" ]; then # a file outlives its rank, so only a new count shows life
     peer_counter[peer]=$counter
@@ -251,11 +253,19 @@ gang_is_finished() {
 
 # gang_leave WORD SECONDS: stays for at most that long, until each peer has repeated the word or has gone.
 gang_leave() {
-  local deadline=$((SECONDS + $2))
-  until all_peers_have_word "$1" || ((SECONDS > deadline)); do
+  local word=$1 deadline=$((SECONDS + $2)) polls
+  until all_peers_have_word "$word" || ((SECONDS > deadline)); do
     sleep 0.1
     gang_poll
   done
+  # A worker's port closes when it leaves, so it first gives the head a moment to read that it has the word.
+  if gang_is_active && [ "$gang_rank" != 0 ] && [ -n "$gang_uses_ports" ]; then
+    for ((polls = 0; polls < 10 && SECONDS <= deadline; polls++)); do
+      if [ -n "${peer_missing_since[0]}" ]; then break; fi
+      sleep 0.1
+      gang_poll
+    done
+  fi
   gang_peers=()
 }
 
@@ -264,7 +274,7 @@ all_peers_have_word() {
   for peer in "${gang_peers[@]}"; do
     if peer_has_word "$peer" "$1" || [ -n "${peer_is_given_up[peer]}" ]; then
       continue
-    elif ! peer_has_answered "$peer" || ((peer_misses[peer] < 3)); then
+    elif ! peer_has_answered "$peer" || ((SECONDS - ${peer_missing_since[peer]:-$SECONDS} < GANG_LEFT_AFTER)); then
       return 1
     fi
   done

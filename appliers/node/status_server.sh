@@ -20,7 +20,7 @@ serve_status() {
   local program=$1 any_address=0.0.0.0
   if [[ $2 == *:* ]]; then any_address=::; fi
   while :; do
-    "serve_with_$program" $any_address "$3" "$4" || sleep 1
+    "serve_with_$program" $any_address "$3" "$4" || sleep 0.2
   done
 }
 

@@ -5,8 +5,10 @@ import os
 
 import pytest
 
-from skyops import NodeGroup, Resources
-from skyops.appliers.kubernetes import manifests, pod_logs
+from skyops import Mark, NodeGroup, Owner, Progress, Resources
+from skyops.appliers.kubernetes import jobs, manifests, marks, pod_logs
+from skyops.appliers.kubernetes.api import Api
+from skyops.appliers.kubernetes.gang import Gang
 from skyops.appliers.kubernetes.nodes import Shape
 from tests.rigs.project import eventually
 
@@ -132,3 +134,23 @@ def test_a_pod_of_the_release_that_waits_for_its_files_runs_todays(project, rele
     kube.kubectl("delete", "quota", "none")
     assert project.reaches("a", "SUCCEEDED", reconcile=True)["attempt"] == 1
     assert project.run("logs", "a").out == "16000000\n"
+
+
+def test_a_pod_that_is_gone_before_its_job_says_why_was_interrupted():
+    """The Job is listed before the pods, so its status can be older than the deletion of one."""
+    meta = marks.metadata(Mark(Owner("p", "e"), "lineage", "uid", "job/a", "spec", attempt=1), "run", "job")
+    spec = {"containers": [{"name": "main"}], "volumes": []}
+    job = {
+        "metadata": marks.noted(meta, {"whole": True}) | {"name": "a"},
+        "spec": {"completions": 2, "template": {"spec": spec}},
+        "status": {"failedIndexes": "0"},
+    }
+    ended = {"name": "main", "state": {"terminated": {"message": "aborted - 100"}}}
+    head = {
+        "metadata": {"name": "a-0", "creationTimestamp": "2026-01-01T00:00:00Z", "ownerReferences": [{}]},
+        "spec": spec,
+        "status": {"phase": "Failed", "containerStatuses": [ended]},
+    }
+    gang = Gang(Api("context", "namespace", None))
+    gang.objects |= {"jobs": [job], "pods": [head]}
+    assert [rank.progress for rank in jobs.observed(gang).ranks] == [Progress.ABORTED, Progress.INTERRUPTED]

@@ -81,6 +81,12 @@ def test_a_peer_that_is_lost_while_scripts_run_ends_nothing(bash):
     assert in_gang(bash, script, peers=[None, "ready"]) == ["ready", "go"]
 
 
+def test_the_head_does_not_take_a_few_missed_answers_for_a_worker_that_has_left(bash):
+    check = "all_peers_have_word finished && echo leaves || echo stays"
+    script = f"gang_poll; rm rank.1; for _ in 1 2 3 4; do gang_poll; done; {check}; SECONDS=20; {check}"
+    assert in_gang(bash, script, peers=[None, "ready go done"]) == ["stays", "leaves"]
+
+
 def test_the_line_of_another_gang_or_rank_is_not_heard(bash):
     script = 'record_peer_line 1 "OTHER 1 1 failed"; record_peer_line 1 "ID 10 1 failed"; '
     script += "peer_has_answered 1 || echo unheard"
