@@ -150,6 +150,8 @@ def test_row_44_autostop_outlives_the_cli_and_is_not_healed(project):
     )
     apply = project.spawn("apply", "--yes")
     eventually(lambda: project.run("status") and len(list(project.home.glob("*/0/start"))) == 50)
+    # A cluster whose creation is cut off is rightly started again, which is not what this is about.
+    eventually(lambda: not any('"changing"' in file.read_text() for file in project.home.glob("*/object.json")))
     apply.kill()
     eventually(lambda: not processes_under(project.home))
     project.run("drift", "--heal")
